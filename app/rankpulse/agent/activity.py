@@ -1,0 +1,58 @@
+"""What the training thread is doing: its phase, and whether it works or stands motionless."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from typing import Any
+
+from rankpulse.agent import phases, procfs, stacks
+
+# Logging and our own reports move a few kilobytes, which is not work.
+_WORKING_BYTES = 1 << 16
+_THREAD_STATES = {"R": "busy", "S": "blocked", "D": "disk"}
+
+
+class Activity:
+    def __init__(self, named_phases: list[list[str]]) -> None:
+        self.follow_this_thread()
+        self.stack: list[stacks.Place] = []
+        self._named_phases = named_phases
+        self._phase: str | None = None
+        self._phase_since = 0.0
+        self._worked_at = 0.0
+        self._io_bytes = 0
+
+    def follow_this_thread(self) -> None:
+        self.thread, self._native_thread = threading.get_ident(), threading.get_native_id()
+
+    def sample(self, now: float) -> None:
+        frame = sys._current_frames().get(self.thread)
+        if frame is None:  # The thread that joined the world has ended.
+            main = threading.main_thread()
+            self.thread, self._native_thread = main.ident or 0, main.native_id or 0
+        stack = stacks.places(frame)
+        if stack != self.stack:
+            self.stack, self._worked_at = stack, now
+        if named := self._named_phases[-1:]:
+            phase: str | None = named[0][0][:100]
+        else:
+            phase = phases.recognise((file, function) for file, _, function in stack)
+        if phase != self._phase:
+            self._phase, self._phase_since = phase, now
+
+    def reading(self, now: float, moved_at: float) -> dict[str, Any]:
+        reading: dict[str, Any] = {"still": round(now - moved_at, 2)}
+        if self._phase:
+            reading |= {"phase": self._phase, "phase_for": round(now - self._phase_since, 2)}
+        io_bytes = procfs.io_bytes() or 0
+        if io_bytes - self._io_bytes > _WORKING_BYTES:
+            self._worked_at = now
+        self._io_bytes = io_bytes
+        reading["motionless"] = round(now - max(moved_at, self._worked_at), 2)
+        if stacks.in_collective(self.stack):
+            reading["in_collective"] = True
+        if now - moved_at >= 1 and (status := procfs.status(os.getpid(), self._native_thread)):
+            reading["activity"] = _THREAD_STATES.get(status.state)
+        return reading

@@ -1,0 +1,126 @@
+"""Notices how a rank's Python code ends, without touching the user's exception hooks."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from typing import Any
+
+from rankpulse.agent import boot, guard, patching
+from rankpulse.agent.imports import when_imported
+
+# A `sys.exit` this long before the interpreter's end was caught, and was not the cause.
+_EXIT_CALL_SECONDS = 10.0
+_following = False
+_exit_call: tuple[float, dict[str, Any]] | None = None
+
+
+def follow_interpreter() -> None:
+    global _following
+    if _following:
+        return
+    _following = True
+    import atexit
+    import threading
+
+    patching.observe(sys, "exit", before=_note_exit_call)
+    atexit.register(_interpreter_ends)
+    # This runs before other threads are joined, which after a crash may take for ever.
+    threading._register_atexit(_main_thread_ends)  # type: ignore[attr-defined]
+
+
+def follow_child_processes() -> None:
+    """multiprocessing and `mp.spawn` catch a rank's exception, and may skip `atexit`."""
+    when_imported("multiprocessing.process", _wrap_process_run)
+
+
+def _wrap_process_run(module: Any) -> None:
+    bootstrap = module.BaseProcess._bootstrap
+
+    @functools.wraps(bootstrap)
+    def bootstrap_and_report(process: Any, *args: Any, **kwargs: Any) -> Any:
+        run = process.run
+
+        def run_and_report() -> None:
+            try:
+                run()
+            except BaseException as error:
+                _end(error)
+                raise
+
+        process.run = run_and_report
+        code = bootstrap(process, *args, **kwargs)
+        _end(None)
+        return code
+
+    module.BaseProcess._bootstrap = bootstrap_and_report
+
+
+def _note_exit_call(code: object = None) -> None:
+    global _exit_call
+    import threading
+
+    from rankpulse.agent import stacks
+
+    if boot.rank and threading.current_thread() is threading.main_thread():
+        how = _describe_exit(code, sys.exc_info()[1])
+        if "stack" not in how:
+            how["stack"] = stacks.thread("MainThread", stacks.places(sys._getframe()))
+        _exit_call = time.monotonic(), how
+
+
+def _main_thread_ends() -> None:
+    error = getattr(sys, "last_value", None)
+    trace = getattr(error, "__traceback__", None)
+    # Shells and test runners also set `last_value`, for errors that they have handled.
+    if trace and trace.tb_frame.f_globals.get("__name__") in ("__main__", "runpy"):
+        _end(error)
+
+
+def _interpreter_ends() -> None:
+    _main_thread_ends()
+    _end(None)
+
+
+def _end(error: BaseException | None) -> None:
+    if boot.rank is None:
+        return
+    with guard.harmless():
+        if error is not None and not isinstance(error, SystemExit):
+            how = describe_error(error)
+        elif _exit_call and time.monotonic() - _exit_call[0] < _EXIT_CALL_SECONDS:
+            how = _exit_call[1]
+        else:
+            how = _describe_exit(error.code, error.__context__) if error else {"code": 0}
+        boot.rank.end(how)
+
+
+def _describe_exit(code: object, handling: BaseException | None) -> dict[str, Any]:
+    """Hydra and `mp.spawn` call `sys.exit(1)` while they handle the real error."""
+    status = code % 256 if isinstance(code, int) else int(code is not None)
+    if isinstance(handling, KeyboardInterrupt) or (status and isinstance(handling, Exception)):
+        return describe_error(handling) | {"code": status}
+    if code is None or isinstance(code, int):
+        return {"code": status}
+    return {"code": status, "error": f"SystemExit: {code}"[:2000]}
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    import traceback
+
+    from rankpulse.agent import phases, stacks
+
+    chain = [error]
+    while len(chain) < 4 and (earlier := chain[-1].__cause__ or chain[-1].__context__):
+        chain.append(earlier)
+    texts = ["".join(traceback.format_exception_only(each)).strip()[:1000] for each in chain]
+    stack = stacks.without_agent(
+        (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    )
+    return {
+        "error": "\nwhich followed ".join(texts),
+        "stack": stacks.thread("MainThread", stack),
+        "phase": phases.recognise((file, function) for file, _, function in stack),
+    }

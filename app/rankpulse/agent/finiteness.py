@@ -1,0 +1,35 @@
+"""Remembers the first step at which the loss or the gradient norm was not finite."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+# A loss scaler halves its scale at each overflow, so 65536 can overflow 16 times running.
+_ROUTINE_OVERFLOWS = 25
+
+
+def wire_number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so those travel as text."""
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+class Finiteness:
+    def __init__(self) -> None:
+        self.loss_is_scaled = False
+        self.reading: dict[str, dict[str, Any]] = {}
+        self._overflows: list[int] = []
+
+    def note(self, name: str, step: int, value: float) -> None:
+        if name not in ("loss", "grad_norm"):
+            return
+        known = {**self.reading.get(name, {}), "through": step}
+        first: int | None = None if math.isfinite(value) else step
+        if name == "grad_norm" and self.loss_is_scaled:
+            self._overflows = [] if first is None else [*self._overflows, step][:_ROUTINE_OVERFLOWS]
+            first = self._overflows[0] if len(self._overflows) == _ROUTINE_OVERFLOWS else None
+        if first is not None and "first_bad" not in known:
+            known |= {"first_bad": first, "value": wire_number(value)}
+        self.reading[name] = known

@@ -1,0 +1,58 @@
+"""Wraps a function so that the agent hears of its calls and can never change their outcome."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rankpulse.agent import guard
+
+
+def observe(
+    owner: Any,
+    name: str,
+    *,
+    before: Callable[..., object] | None = None,
+    after: Callable[..., object] | None = None,
+    always: Callable[[], object] | None = None,
+    aliases: tuple[str, ...] = (),
+) -> None:
+    """Call `before(*args)` and `after(result, *args)` around `owner.name`, if it exists."""
+    original = getattr(owner, name, None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        if guard.compiling():
+            return original(*args, **kwargs)
+        if before:
+            _quietly(before, *args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            if always:
+                _quietly(always)
+        if after:
+            _quietly(after, result, *args, **kwargs)
+        return result
+
+    replace(owner, name, observed, aliases)
+
+
+def replace(owner: Any, name: str, function: Any, aliases: tuple[str, ...] = ()) -> None:
+    """Set `owner.name`, and the copies that the modules in `aliases` have already imported."""
+    original = getattr(owner, name)
+    setattr(owner, name, function)
+    for alias in aliases:
+        if (module := sys.modules.get(alias)) and vars(module).get(name) is original:
+            setattr(module, name, function)
+
+
+def _quietly(callback: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    try:
+        callback(*args, **kwargs)
+    except Exception as error:
+        guard.swallow(error)

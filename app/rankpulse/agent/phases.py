@@ -1,0 +1,41 @@
+"""Recognises what a rank is doing from its stack, which needs no patching and survives renames."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+
+_STATE = r"(checkpoints?|ckpt|pretrained|weights|model|state|shards?)"
+# Phase, a pattern for the function's name, and one for its file.
+_RULES = (
+    ("checkpoint save", rf"_*(async_)?(save|write|dump)_(\w+_)?{_STATE}(_\w+)?", ""),
+    ("checkpoint save", r"_?(async_)?save(_file)?", r"checkpoint|safetensors|torch/serialization"),
+    ("checkpoint load", rf"_*(load|restore|resume)_(\w+_)?{_STATE}(_\w+)?|from_pretrained", ""),
+    ("checkpoint load", r"_?load(_file)?", r"checkpoint|safetensors|torch/serialization"),
+    ("evaluation", r"_?(run_|do_)?(eval|evaluate|evaluation|validate|validation)", ""),
+    ("evaluation", r"_?(eval|evaluate|evaluation|validate|validation)_(loop|step|epoch|model)", ""),
+    ("data loading", r"__next__|_next_data|__init__", r"torch/utils/data/dataloader"),
+    ("data loading", r"_?(get|read|load|next|fetch)_batch(es)?", ""),
+    ("compilation", r"_compile|compile_fx|compile_inner", r"torch/_(dynamo|inductor)/"),
+    ("compilation", r"_jit_compile|compile", r"cpp_extension|triton/compiler"),
+)
+
+
+RECOGNISED = {phase for phase, _, _ in _RULES}
+
+
+@functools.lru_cache(maxsize=4096)
+def _phase_of(file: str, function: str) -> str | None:
+    for phase, functions, files in _RULES:
+        if re.fullmatch(functions, function) and re.search(files, file):
+            return phase
+    return None
+
+
+def recognise(frames: Iterable[tuple[str, str]]) -> str | None:
+    """The phase of a stack of (file, function), outermost first.
+
+    The outermost match wins: a dataset that calls `torch.load` is loading data.
+    """
+    return next(filter(None, (_phase_of(file, function) for file, function in frames)), None)

@@ -1,0 +1,56 @@
+"""What Linux tells about a process. Everything here is None on other systems."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Status(NamedTuple):
+    state: str  # R running, S sleeping, D uninterruptible, T stopped, Z exited
+    started: str
+    wait_status: int  # Meaningful only between the exit and the parent's wait.
+
+
+def read(path: str) -> str | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(1 << 16).decode(errors="replace")
+    except OSError:
+        return None
+
+
+def status(pid: int, thread: int | None = None) -> Status | None:
+    text = read(f"/proc/{pid}/stat" if thread is None else f"/proc/{pid}/task/{thread}/stat")
+    fields = text.rpartition(")")[2].split() if text else []
+    return Status(fields[0], fields[19], int(fields[49])) if len(fields) >= 50 else None
+
+
+def io_bytes() -> int | None:
+    counters = _counters("/proc/self/io")
+    return counters["rchar"] + counters["wchar"] if {"rchar", "wchar"} <= set(counters) else None
+
+
+def oom_counter(pid: int, root: str = "") -> str | None:
+    """The file in which the process's cgroup counts its out-of-memory kills."""
+    for line in (read(f"{root}/proc/{pid}/cgroup") or "").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers == "":
+            mount, name = f"{root}/sys/fs/cgroup", "memory.events"
+        elif "memory" in controllers.split(","):
+            mount, name = f"{root}/sys/fs/cgroup/memory", "memory.oom_control"
+        else:
+            continue
+        # A container may see its own cgroup at the mount's root, under the host's name for it.
+        for path in (f"{mount}{group}/{name}", f"{mount}/{name}"):
+            if oom_kills(path) is not None:
+                return path
+    return None
+
+
+def oom_kills(counter: str) -> int | None:
+    return _counters(counter).get("oom_kill")
+
+
+def _counters(path: str) -> dict[str, int]:
+    rows = (line.split() for line in (read(path) or "").splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}

@@ -1,0 +1,19 @@
+"""Sends a group's members in a size that does not grow with the job."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def as_ranges(ranks: Iterable[int]) -> list[list[int]]:
+    """The ranks as `[start, stop, stride]` triples, which `range` reads."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        run = runs[-1] if runs else None
+        if run and run[1] == run[0] + 1:
+            run[1:] = rank + 1, rank - run[0]
+        elif run and rank == run[1] - 1 + run[2]:
+            run[1] = rank + 1
+        else:
+            runs.append([rank, rank + 1, 1])
+    return runs

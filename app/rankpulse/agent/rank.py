@@ -1,0 +1,228 @@
+"""One rank's agent: a thread that samples the rank and reports about once a second."""
+
+from __future__ import annotations
+
+import os
+import platform
+import random
+import sys
+import threading
+import time
+import zlib
+from typing import Any
+
+from rankpulse.agent import fault_output, guard, identity, recorders, stacks, torch_hooks, transfers
+from rankpulse.agent.activity import Activity
+from rankpulse.agent.collectives import Collectives
+from rankpulse.agent.group import STILL_AFTER
+from rankpulse.agent.outbox import Outbox
+from rankpulse.agent.route import Route
+from rankpulse.agent.steps import Steps
+from rankpulse.agent.uplink import Receipt
+from rankpulse.agent.waiting import WaitingShare
+
+SAMPLE_SECONDS = 0.125
+EXIT_DEADLINE = 2.0
+_LOCK_DEADLINE = 0.5
+
+
+class Rank:
+    def __init__(
+        self, seat: identity.Seat, stage: str, started_at: float, named_phases: list[list[str]]
+    ) -> None:
+        self.seat = seat
+        self.steps = Steps()
+        self.steps_are_comparable = True
+        self.world_timeout: float | None = None
+        self._stage = stage
+        self._server = os.environ["RANKPULSE_SERVER"].strip()
+        self._identity = identity.describe(seat)
+        self._outbox = Outbox(self.steps, started_at)
+        self._activity = Activity(named_phases)
+        self._waiting = WaitingShare()
+        self._collectives: Collectives | None = None
+        self._left: dict[str, Any] | None = None
+        self._device: tuple[str, str | None] | None = None
+        self._groups: list[dict[str, Any]] = []
+        self._exit: dict[str, Any] | None = None
+        self._route: Route | None = None
+        # Held while torch is read, so that a world is never destroyed in the middle of a read.
+        self._torch_lock = threading.Lock()
+        self._wake = threading.Event()
+        self._now = self._moved_at = self._left_at = 0.0
+        self._progress: object = None
+        self._interval, self._slot = 1.0, -1
+        self._asked = self._still = False
+        fault_output.capture()
+        self._thread = threading.Thread(target=self._run, name="rankpulse", daemon=True)
+        self._thread.start()
+
+    def enter_stage(self, stage: str) -> None:
+        self._stage = stage
+        self._activity.follow_this_thread()
+        self._wake.set()
+
+    def watch_groups(self, c10d: Any) -> None:
+        native = sys.modules["torch._C._distributed_c10d"]
+        self._collectives = Collectives(c10d, native, self._now)
+        transfers.follow(native)
+        self._device = torch_hooks.current_device()
+
+    def leave_world(self) -> None:
+        if self._collectives and self._torch_lock.acquire(timeout=_LOCK_DEADLINE):
+            try:
+                self._collectives.poll(self._now)
+                self._groups = [group.describe() for group in self._collectives.groups]
+                self._left = self._collectives.reading(self._now, with_rhythm=False)
+            finally:
+                self._torch_lock.release()
+        self._collectives, self._left_at = None, self._now
+        self.enter_stage("left")
+
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        if self.steps.record_optimizer_step(optimizer):
+            if self._collectives:
+                self._collectives.mark_step(self.steps.optimizer_steps)
+            if self.steps.optimizer_steps == 1:
+                self._activity.follow_this_thread()
+                self._device = torch_hooks.current_device()
+
+    def end(self, how: dict[str, Any]) -> None:
+        """Send the last report, and stop before the interpreter does."""
+        if self._exit is None:
+            if how.get("code") == 0:
+                with guard.harmless():
+                    self.steps.collect_arrived()
+            self._exit = how
+            self._wake.set()
+            self._thread.join(EXIT_DEADLINE + 0.5)
+
+    def disown(self) -> None:
+        fault_output.forget()
+        if self._route:
+            self._route.disown()
+
+    def _run(self) -> None:
+        with guard.harmless():
+            self._route = Route(self._server, self._outbox.process, self._identity["job"]["launch"])
+            jitter = random.Random()  # Steps are regular, so regular samples would be biased.
+            sampled_at = time.monotonic()
+            while self._exit is None:
+                woken = self._wake.is_set()
+                self._wake.clear()
+                # This clock skips the time for which the process was suspended.
+                self._now += min(time.monotonic() - sampled_at, 1.0)
+                sampled_at = time.monotonic()
+                with guard.harmless():
+                    self._tick(self._route, urgent=woken)
+                self._wake.wait(SAMPLE_SECONDS * jitter.uniform(0.5, 1.5))
+            self._say_goodbye(self._route)
+
+    def _tick(self, route: Route, urgent: bool) -> None:
+        for receipt in route.receipts(self._now):
+            urgent |= self._take(receipt)
+        self._sample()
+        was_still, self._still = self._still, self._now - self._moved_at >= STILL_AFTER
+        just_stopped = self._still and not was_still
+        # A host's ranks share their slots, so that its witness can relay them together.
+        offset = zlib.crc32(self._identity["host"].encode(errors="replace")) / 2**32
+        slot = int(time.monotonic() / self._interval + offset)
+        if urgent or slot != self._slot or (just_stopped and self._interval <= 1):
+            self._slot = slot
+            route.send(self._report(route))
+        # Only after the stack and counters are out: on legacy NCCL this read can block.
+        if self._read_entries():
+            route.send(self._report(route))
+
+    def _sample(self) -> None:
+        self._activity.sample(self._now)
+        with self._torch_lock:
+            if collectives := self._collectives:
+                collectives.poll(self._now)
+                self._waiting.sample(self._now, self.steps.boundaries, *collectives.waiting())
+        steps = self.steps.boundaries, self.steps.optimizer_steps
+        progress = self._stage, steps, collectives and collectives.moved_at
+        if progress != self._progress:
+            self._progress, self._moved_at = progress, self._now
+
+    def _read_entries(self) -> bool:
+        with self._torch_lock:
+            return self._collectives is not None and self._collectives.read_entries(
+                self._now,
+                asked=self._asked,
+                in_collective=stacks.in_collective(self._activity.stack),
+            )
+
+    def _take(self, receipt: Receipt) -> bool:
+        """Return whether the server needs a report at once."""
+        if problem := receipt.get("failure") or receipt.get("error"):
+            if self.seat.rank == 0:  # One line for the job, not one for each rank.
+                address = self._server.rpartition("@")[2]
+                guard.warn_once(f"cannot report to {address}: {problem}. Training goes on.")
+            self._asked = False
+        if "wants" in receipt:
+            self._outbox.settle(receipt)
+            self._interval, self._asked = receipt["interval"], "operations" in receipt["wants"]
+        return "resend" in receipt
+
+    def _say_goodbye(self, route: Route) -> None:
+        deadline = time.monotonic() + EXIT_DEADLINE
+        with guard.harmless(), self._torch_lock:
+            if collectives := self._collectives:
+                collectives.poll(self._now)
+                if self._exit and self._exit.get("error"):
+                    collectives.read_last_entries()
+        for receipt in route.receipts(self._now):
+            self._take(receipt)
+        route.send(self._report(route), last=True)
+        while time.monotonic() < deadline:
+            for receipt in route.receipts(self._now):
+                self._take(receipt)
+                if "failure" in receipt or (self._outbox.settled and not self.steps.unsent()):
+                    return route.close()
+                if self._outbox.settled or "resend" in receipt or "identity" in receipt["wants"]:
+                    route.send(self._report(route), last=True)
+            time.sleep(0.01)
+        self._take({"failure": "it did not answer in time"})
+        return route.close()
+
+    def _report(self, route: Route) -> bytes:
+        state = {
+            "stage": self._stage,
+            "step": self.steps.current,
+            "step_time": self.steps.step_time,
+            "waiting": self._waiting.reading(),
+            **self._activity.reading(self._now, self._moved_at),
+        }
+        gaps = list(self.steps.problems.values())
+        with self._torch_lock:
+            if collectives := self._collectives:
+                state |= collectives.reading(self._now, self.steps_are_comparable)
+                state["pipeline_stage"] = collectives.pipeline_stage(self.seat.rank)
+                self._groups = [group.describe() for group in collectives.groups]
+                gaps = collectives.gaps() + gaps
+            elif self._left:
+                groups = [{"key": each["key"], "seq": each["seq"]} for each in self._left["groups"]]
+                state |= {"groups": groups, "left_for": round(self._now - self._left_at, 2)}
+        threads = None
+        if self._exit is not None:
+            state["exit"] = {
+                name: value for name, value in self._exit.items() if name not in ("stack", "phase")
+            }
+            state["exit"]["stack_taken"] = "stack" in self._exit
+            state["phase"] = self._exit.get("phase") or state.get("phase")
+            threads = [self._exit["stack"]] if "stack" in self._exit else None
+        elif state["still"] >= STILL_AFTER:
+            threads = stacks.all_threads(self._activity.thread)
+        device, gpu = self._device or ("cpu", None)
+        about = {
+            **self._identity,
+            "world": {**self._identity["world"], "timeout": self.world_timeout},
+            "device": device,
+            "gpu": gpu,
+            "versions": {"python": platform.python_version(), "torch": recorders.torch_version()},
+            "witnessed": route.witnessed,
+            "groups": self._groups,
+            "gaps": gaps[:16],
+        }
+        return self._outbox.report(state, identity=about, stacks=threads)

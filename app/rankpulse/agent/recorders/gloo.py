@@ -1,0 +1,21 @@
+"""Gloo's recorder, from torch 2.8."""
+
+from __future__ import annotations
+
+from rankpulse.agent.recorders.base import Entry, Reader
+
+
+class GlooReader(Reader):
+    def blind_because(self) -> str | None:
+        if not hasattr(self._native, "_dump_fr_trace_json"):
+            return "torch records Gloo only from version 2.8"
+        return None
+
+    def entries(self) -> list[Entry] | None:
+        entries = super().entries()
+        # From 2.16 a send stays unretired until it is waited for, even once it has been
+        # delivered. `transfers` knows when a rank is really blocked in one, on every version.
+        return entries and [entry for entry in entries if not entry["is_p2p"]]
+
+    def _dump(self, with_entries: bool) -> bytes:
+        return bytes(self._native._dump_fr_trace_json(with_entries, False))

@@ -1,0 +1,33 @@
+"""Attaches the agent to any interpreter under `rankpulse run`, whatever environment it is from.
+
+This folder goes on PYTHONPATH, so it must hold nothing else that could shadow a module.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _load(spec):  # type: ignore[no-untyped-def]  # Old interpreters parse this file too.
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
+    spec.loader.exec_module(module)
+
+
+try:
+    if sys.version_info >= (3, 10) and os.environ.get("RANKPULSE_SERVER"):
+        if "rankpulse" not in sys.modules:
+            # By path, so that the packages installed beside it stay out of the job's reach.
+            _root = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+            _load(importlib.machinery.PathFinder.find_spec("rankpulse", [_root]))  # type: ignore[no-untyped-call]
+        sys.modules["rankpulse"].start()
+except Exception:
+    sys.modules.pop("rankpulse", None)
+
+_elsewhere = [path for path in sys.path if not path.endswith(os.path.join("agent", "startup"))]
+_shadowed = importlib.machinery.PathFinder.find_spec("sitecustomize", _elsewhere)
+if _shadowed is not None:
+    _load(_shadowed)  # type: ignore[no-untyped-call]

@@ -1,0 +1,86 @@
+"""Where the agent listens to torch. Each hook is set when the job imports its module."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from rankpulse.agent import boot, guard
+from rankpulse.agent.imports import when_imported
+from rankpulse.agent.patching import observe
+
+
+def install() -> None:
+    when_imported("torch.compiler", lambda module: guard.follow_compiler(module.is_compiling))
+    when_imported("torch.distributed.distributed_c10d", _follow_worlds)
+    when_imported("torch.optim.optimizer", _follow_optimizers)
+    when_imported("torch.nn.utils.clip_grad", _follow_gradient_norms)
+    when_imported("torch.amp.grad_scaler", _follow_loss_scaling)
+    when_imported("torch.distributed.algorithms.join", _follow_uneven_inputs)
+    when_imported("torch.cuda.graphs", _follow_graph_capture)
+
+
+def _follow_worlds(c10d: Any) -> None:
+    from rankpulse.agent.worlds import WorldWatcher
+
+    WorldWatcher(c10d).install()
+
+
+def _follow_optimizers(module: Any) -> None:
+    module.register_optimizer_step_post_hook(_optimizer_stepped)
+
+
+def _optimizer_stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if guard.compiling():
+        return
+    try:
+        if rank := boot.rank or boot.lone_rank():
+            rank.optimizer_stepped(optimizer)
+    except Exception as error:
+        guard.swallow(error)
+
+
+def _follow_gradient_norms(module: Any) -> None:
+    def clipped(norm: Any, /, *args: Any, **kwargs: Any) -> None:
+        if boot.rank:
+            boot.rank.steps.record_gradient_norm(norm)
+
+    observe(module, "clip_grad_norm_", after=clipped, aliases=("torch.nn.utils",))
+
+
+def _follow_loss_scaling(module: Any) -> None:
+    def scaling(scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+        if boot.rank and scaler.is_enabled():
+            boot.rank.steps.finiteness.loss_is_scaled = True
+
+    observe(module.GradScaler, "unscale_", before=scaling)
+
+
+def _follow_uneven_inputs(module: Any) -> None:
+    def joining(*args: Any) -> None:
+        if boot.rank:
+            boot.rank.steps_are_comparable = False
+
+    observe(module.Join, "__enter__", before=joining)
+
+
+def _follow_graph_capture(module: Any) -> None:
+    from rankpulse.agent.recorders import capture
+
+    observe(module.CUDAGraph, "capture_begin", before=capture.begin)
+    observe(module.CUDAGraph, "capture_end", always=capture.end)
+
+
+def current_device() -> tuple[str, str | None] | None:
+    """The calling thread's GPU and its UUID, once the job itself has started CUDA."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return None
+    index = cuda.current_device()
+    uuid = getattr(cuda.get_device_properties(index), "uuid", None)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    name = f"cuda:{index}"
+    if index < len(visible) and visible[index].strip() not in ("", str(index)):
+        name += f" (GPU {visible[index].strip()[:50]})"
+    return name, f"GPU-{uuid}" if uuid else None

@@ -1,0 +1,94 @@
+"""The witness's loop: relay reports, watch pids, and leave soon after the last rank."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import signal
+import socket
+import time
+from contextlib import suppress
+from functools import partial
+
+from rankpulse.agent import guard
+from rankpulse.agent.uplink import Receipt, Uplink
+from rankpulse.agent.witness.gpus import GpuSampler
+from rankpulse.agent.witness.link import peer_of
+from rankpulse.agent.witness.watched import Watched
+
+_TICK = 0.25
+_IDLE_SECONDS = 1.0
+# How long to keep trying to deliver the last reports to a server that is away.
+_UNDELIVERED_SECONDS = 20.0
+
+
+class Witness:
+    def __init__(self, listener: socket.socket, server: str) -> None:
+        self._listener = listener
+        self._uplink = Uplink(server, self._pass_back)
+        self._gpus = GpuSampler()
+        self._ranks: list[Watched] = []
+        self._events = selectors.DefaultSelector()
+        self._events.register(listener, selectors.EVENT_READ, self._accept)
+
+    def run(self) -> None:
+        occupied_at = checked_at = time.monotonic()
+        while True:
+            for key, _ in self._events.select(_TICK):
+                with guard.harmless():
+                    key.data()
+            now = time.monotonic()
+            if now - checked_at >= _TICK:
+                for rank in list(self._ranks):
+                    with guard.harmless():
+                        self._check(rank, min(now - checked_at, 1.0))
+                checked_at = now
+            if self._ranks:
+                occupied_at = now
+            elif now - occupied_at > (_IDLE_SECONDS if self._uplink.idle else _UNDELIVERED_SECONDS):
+                return
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        try:
+            rank = Watched(connection, peer_of(connection), self._uplink, self._gpus)
+        except OSError:
+            return connection.close()
+        self._ranks.append(rank)
+        self._events.register(connection, selectors.EVENT_READ, partial(self._receive, rank))
+        if rank.exit_signal is not None:
+            self._events.register(
+                rank.exit_signal, selectors.EVENT_READ, partial(self._check, rank)
+            )
+        return None
+
+    def _receive(self, rank: Watched) -> None:
+        if rank in self._ranks and not rank.receive():
+            self._events.unregister(rank.connection)
+            self._check(rank)
+
+    def _check(self, rank: Watched, elapsed: float = 0) -> None:
+        if rank not in self._ranks:
+            return
+        watching = False
+        try:
+            watching = rank.check(elapsed)
+        finally:
+            if not watching:
+                self._ranks.remove(rank)
+                for source in (rank.connection, rank.exit_signal):
+                    with suppress(KeyError, ValueError):
+                        self._events.unregister(source)  # type: ignore[arg-type]
+                rank.close()
+
+    def _pass_back(self, receipt: Receipt) -> None:
+        for rank in list(self._ranks):
+            if rank.process == receipt["process"]:
+                rank.take(receipt)
+
+
+def main(listener: int) -> None:
+    # A scheduler signals every process of the job, and we must outlive the ranks to tell of it.
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    Witness(socket.socket(fileno=listener), os.environ["RANKPULSE_SERVER"].strip()).run()

@@ -1,0 +1,157 @@
+"""One rank as the witness sees it."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from rankpulse.agent import phases, procfs
+from rankpulse.agent.outbox import encode
+from rankpulse.agent.uplink import Receipt, Uplink
+from rankpulse.agent.witness.gpus import GpuSampler
+from rankpulse.agent.witness.outside_stack import OutsideStack
+from rankpulse.agent.witness.remains import Remains
+
+# A host's ranks report within this long of each other.
+_LINGER = 0.2
+# Beyond the report interval, so that a rank that is only short of CPU is not called frozen.
+_FROZEN_AFTER = 1.5
+# A rank that closed its end and lives on reports for itself. One that is dying takes less.
+_HUNG_UP_SECONDS = 30.0
+_FREEZES = {"T": "stopped", "t": "stopped", "D": "disk"}
+
+
+class Watched:
+    def __init__(
+        self, connection: socket.socket, pid: int, uplink: Uplink, gpus: GpuSampler
+    ) -> None:
+        connection.setblocking(False)
+        self.connection, self.process = connection, ""
+        self._pid, self._uplink, self._gpus = pid, uplink, gpus
+        self._started = (status := procfs.status(pid)) and status.started
+        # The pid, not the socket, tells of death: forked children can hold a socket open.
+        self.exit_signal: int | None = None
+        with suppress(OSError, AttributeError):
+            self.exit_signal = os.pidfd_open(pid)
+        self._remains = Remains(pid)
+        self._outside = OutsideStack(pid)
+        self._unread = b""
+        self._files: list[int] = []
+        self._report: dict[str, Any] | None = None
+        self._identity: dict[str, Any] = {}
+        self._silent_for = self._spoke_at = 0.0
+        self._interval = 1.0
+        self._hung_up = self._dying = False
+        self._send_lock = threading.Lock()
+        self._answer({"witness": os.getpid()})
+
+    def receive(self) -> bool:
+        """Read what the rank has sent. Return whether it may send more."""
+        while not self._hung_up:
+            try:
+                data, files, _, _ = socket.recv_fds(self.connection, 1 << 18, 8)
+            except BlockingIOError:
+                break
+            except OSError:
+                data, files = b"", []
+            self._hung_up = not data
+            self._files += files
+            *lines, self._unread = (self._unread + data).split(b"\n")
+            for line in lines:
+                self._handle(line[:1], json.loads(line[1:]))
+        return not self._hung_up
+
+    def take(self, receipt: Receipt) -> None:
+        self._interval = receipt.get("interval", self._interval)
+        self._answer(receipt)
+
+    def check(self, elapsed: float) -> bool:
+        """Speak for the rank if it cannot. Return whether it still needs watching."""
+        status = procfs.status(self._pid)
+        if status is None or status.started != self._started or status.state in "ZX":
+            self.receive()
+            exited = status and status.started == self._started
+            self._report_death(status.wait_status if status and exited else None)
+            return False
+        self._silent_for += elapsed
+        if self._remains.fault_is_written():
+            # Dumping the core of a large process can take minutes.
+            if not self._dying:
+                self._report_death(None)
+            self._dying = True
+        elif self._hung_up:
+            return self._silent_for < _HUNG_UP_SECONDS
+        elif self._silent_for > self._interval + _FROZEN_AFTER:
+            self._report_freeze(_FREEZES.get(status.state, "gil"))
+        return True
+
+    def close(self) -> None:
+        with self._send_lock:
+            self.connection.close()
+        self._remains.close()
+        if self.exit_signal is not None:
+            os.close(self.exit_signal)
+
+    def _handle(self, kind: bytes, message: dict[str, Any]) -> None:
+        if kind == b"F":
+            count = len(message["roles"])
+            files, self._files = self._files[:count], self._files[count:]
+            self.process = message["process"]
+            self._remains.hold(dict(zip(message["roles"], files, strict=False)), message["thread"])
+            return
+        self._report, self._silent_for = message, 0.0
+        self._identity = message.get("identity", self._identity)
+        self._remains.note_alive()
+        self._outside.forget()
+        self._answer(None)
+        self._relay(message, last=kind == b"L")
+
+    def _relay(self, report: dict[str, Any], last: bool) -> None:
+        if reading := self._gpus.reading(self._identity.get("gpu")):
+            report["state"]["gpu"] = reading
+        linger = 0.02 if last else _LINGER
+        self._uplink.offer(self.process, encode(report), linger=linger, last=last)
+
+    def _speak(self, state: dict[str, Any], threads: list[dict[str, Any]] | None) -> None:
+        assert self._report is not None
+        report = {**self._report, "identity": self._identity}
+        report["clock"] = max(round(time.monotonic(), 3), report["clock"] + 0.001)
+        report["state"] = {**report["state"], **state}
+        if threads:
+            report["stacks"] = threads
+            frames = ((frame["file"], frame["function"]) for frame in threads[0]["frames"])
+            named = report["state"].get("phase")
+            if named is None or named in phases.RECOGNISED:
+                report["state"] |= {"phase": phases.recognise(frames), "phase_for": 0}
+        self._relay(report, last="exit" in state)
+
+    def _report_freeze(self, why: str) -> None:
+        if self._report is None or "exit" in self._report["state"]:
+            return
+        threads = self._outside.latest()
+        if time.monotonic() - self._spoke_at >= self._interval:
+            self._spoke_at = time.monotonic()
+            frozen = {
+                "why": why,
+                "seconds": round(self._silent_for, 2),
+                "stack_taken": bool(threads),
+            }
+            self._speak({"frozen": frozen}, threads)
+
+    def _report_death(self, wait_status: int | None) -> None:
+        if self._report is None or self._dying:
+            return
+        how, threads = self._remains.examine(wait_status)
+        said = self._report["state"].get("exit")
+        # The rank's own account stands, unless it thought that it was ending well.
+        if said is None or (said.get("code") == 0 and (how.get("code") or how.get("signal"))):
+            self._speak({"exit": how | {"stack_taken": bool(threads)}, "frozen": None}, threads)
+
+    def _answer(self, message: dict[str, Any] | None) -> None:
+        with self._send_lock, suppress(OSError):  # A frozen rank reads nothing.
+            self.connection.send((encode(message) if message else b"") + b"\n", socket.MSG_NOSIGNAL)
