@@ -1,0 +1,105 @@
+"""Runs the rules over one world."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Literal
+
+from rankpulse.diagnosis import learning, patience
+from rankpulse.diagnosis.deaths import Deaths
+from rankpulse.diagnosis.rules import (
+    comm_hang,
+    crash,
+    cycle,
+    drift,
+    fallout,
+    hardware,
+    idle,
+    init_hang,
+    lost,
+    mismatch,
+    nonfinite,
+    stall,
+    straggler,
+    timeout_mismatch,
+)
+from rankpulse.diagnosis.snapshot import History, World
+from rankpulse.diagnosis.verdict import Verdict
+from rankpulse.diagnosis.waits import Waits
+
+JobState = Literal["running", "finished", "failed", "cancelled", "lost"]
+
+# One fault is one verdict, so the first rule that finds something speaks for the world.
+_AFTER_A_DEATH = (crash, fallout)
+_WHILE_ALIVE = (mismatch, stall, cycle, comm_hang, init_hang, lost, drift, idle)
+_ADVISORIES = (nonfinite, hardware, straggler, timeout_mismatch)
+
+
+@dataclass
+class Diagnosis:
+    failure: Verdict | None
+    advisories: list[Verdict]
+    state: JobState
+    history: History
+    wants_operations: bool
+    # Whether the open failure is over. Lack of news is never a recovery.
+    recovered: bool
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [self.failure, *self.advisories] if self.failure else self.advisories
+
+
+def diagnose(world: World, now: float) -> Diagnosis:
+    world = replace(world, history=learning.note_contact(world))
+    waits, deaths = Waits(world), Deaths(world)
+    world.history = learning.learn(world, waits)
+    rules: tuple[ModuleType, ...] = _AFTER_A_DEATH if deaths.unclean else _WHILE_ALIVE
+    state = _state(world, deaths, now)
+    if state == "lost":
+        rules = (lost,) if world.standing is None or world.standing.kind == "lost" else ()
+    failure = next(filter(None, (rule.find(world, waits, now) for rule in rules)), None)
+    return Diagnosis(
+        failure=failure,
+        advisories=list(filter(None, (rule.find(world, waits, now) for rule in _ADVISORIES))),
+        state=state,
+        history=world.history,
+        wants_operations=patience.wants_operations(world, waits),
+        recovered=_has_recovered(world, deaths, waits, failure),
+    )
+
+
+def _state(world: World, deaths: Deaths, now: float) -> JobState:
+    patience_for_silence = world.settings.silence if deaths.unclean else world.settings.job_silence
+    if world.alive and world.quiet_for(now) < patience_for_silence:
+        return "running"
+    if deaths.unclean:
+        return "cancelled" if deaths.cancelled else "failed"
+    if world.alive:
+        return "lost"
+    if len(world.ranks) < world.size and now - world.heard_at < world.settings.silence:
+        return "running"  # The first report of a short job's other ranks may be on its way.
+    return "finished"
+
+
+def _has_recovered(world: World, deaths: Deaths, waits: Waits, failure: Verdict | None) -> bool:
+    standing = world.standing
+    if standing is None:
+        return False
+    if deaths.unclean:
+        # A job-wide kill looks like a crash until all its reports are in.
+        return deaths.cancelled and standing.kind == "crash" and not standing.waiting
+    if failure is not None and failure.kind != "lost" and failure.since is not None:
+        return failure.since > (standing.since or float("inf")) + 3 and standing.kind != "lost"
+    if standing.since is None or (failure is not None and failure.since is not None):
+        return False
+    began = standing.since
+    if any(stop.since < began + 3 for stop in waits.stops):
+        return False
+    involved = [
+        world.ranks[n] for n in standing.waiting if n in world.ranks
+    ] or world.ranks.values()
+    if standing.kind == "lost" and not standing.waiting:
+        return all(rank.seen_at > began + 1 or rank.state.exit for rank in involved)
+    return any(rank.seen_at - rank.still > began + 1.5 or rank.state.exit for rank in involved)

@@ -1,0 +1,217 @@
+"""What a rank tells about itself. These types are also the report format, with its limits."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+MAX_WORLD_SIZE = 1 << 20
+MAX_GROUPS = 256
+
+# Postgres cannot store NUL in text.
+Name = Annotated[str, Meta(max_length=300, pattern=r"^[^\x00]*$")]
+Key = Annotated[str, Meta(min_length=1, max_length=100, pattern=r"^[^\x00]*$")]
+Line = Annotated[str, Meta(max_length=300)]
+Text = Annotated[str, Meta(max_length=8000)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+RankNumber = Annotated[int, Meta(ge=0, lt=MAX_WORLD_SIZE)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Peers = Annotated[tuple[RankNumber, ...], Meta(max_length=64)]
+NonFinite = Literal["NaN", "Infinity", "-Infinity"]
+Stride = Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
+
+
+class Reading(msgspec.Struct, omit_defaults=True, gc=False):
+    pass
+
+
+class Frame(Reading):
+    file: Line
+    line: Count
+    function: Line
+    code: Line = ""
+
+
+class Thread(Reading):
+    """A Python stack, outermost frame first."""
+
+    name: Line
+    frames: Annotated[list[Frame], Meta(max_length=128)]
+
+
+class Operation(Reading):
+    """A collective, send or receive. With no `op`, all that is known is that it exists."""
+
+    op: Key | None = None
+    seq: Count | None = None
+    done: bool = False
+    issued: Seconds | None = None  # Only orders one rank's operations.
+    started: bool | None = None
+    elements: Count | None = None
+    dtype: Key | None = None
+    p2p: bool = False
+    to: Peers = ()
+    source: Peers = ()
+    expected: bool | None = None  # Whether it continues the cycle of earlier steps.
+    unconfirmed: bool = False  # The recorder cannot say whether it has finished.
+
+
+class Rhythm(Reading):
+    """Collectives issued by the optimizer steps up to `step`, as runs of [steps, collectives]."""
+
+    step: Count
+    runs: Annotated[list[tuple[Count, Count]], Meta(max_length=32)]
+
+
+class GroupState(Reading):
+    key: Key
+    seq: Count = 0
+    exact: bool = True
+    still: Seconds = 0
+    blind: bool = False  # Unfinished operations cannot be seen.
+    pending: Operation | None = None
+    recent: Annotated[tuple[Operation, ...], Meta(max_length=32)] = ()
+    rhythm: Rhythm | None = None
+
+
+class Freeze(Reading):
+    why: Literal["gil", "stopped", "disk"]
+    seconds: Seconds
+    stack_taken: bool = False
+
+
+class Exit(Reading):
+    """How the process ended. With no field set, it was killed by an unknown signal."""
+
+    code: Annotated[int, Meta(ge=0, le=255)] | None = None
+    signal: Key | None = None
+    error: Text | None = None
+    output: Text = ""
+    host_oom: bool = False
+    stack_taken: bool = False
+
+    @property
+    def clean(self) -> bool:
+        return self.code == 0 and self.error is None
+
+
+class Finiteness(Reading):
+    through: Count
+    first_bad: Count | None = None
+    value: NonFinite | None = None
+
+
+class Waiting(Reading):
+    """The share of each recent window that the rank had an operation unfinished."""
+
+    shares: Annotated[list[Share], Meta(min_length=1, max_length=16)]
+    timed: bool = False
+
+
+class Gpu(Reading):
+    index: Count | None = None
+    utilisation: Count | None = None
+    memory_used: Count | None = None
+    memory_total: Count | None = None
+    temperature: Count | None = None
+    clock: Count | None = None
+    throttled: Annotated[tuple[Key, ...], Meta(max_length=8)] = ()
+    ecc_errors: Count = 0
+    xids: Annotated[tuple[Count, ...], Meta(max_length=16)] = ()
+    lost: bool = False
+
+
+class State(Reading):
+    """A rank at one moment. Durations come from its own monotonic clock."""
+
+    stage: Literal["starting", "joining", "running", "left"] = "running"
+    step: Count | None = None
+    step_time: Seconds | None = None
+    still: Seconds = 0  # Since a counter or the step last changed.
+    motionless: Seconds = 0  # Since the stack or the I/O counters did, too.
+    activity: Literal["busy", "blocked", "disk"] | None = None
+    phase: Line | None = None
+    phase_for: Seconds = 0
+    left_for: Seconds = 0
+    in_collective: bool = False
+    groups: Annotated[list[GroupState], Meta(max_length=MAX_GROUPS)] = []
+    unplaced_work: bool = False  # Something is unfinished, in a group not yet known.
+    frozen: Freeze | None = None
+    exit: Exit | None = None
+    finite: dict[Literal["loss", "grad_norm"], Finiteness] = {}
+    waiting: Waiting | None = None
+    pipeline_stage: Line = ""
+    gpu: Gpu | None = None
+    dropped_steps: Count = 0
+
+
+class Group(Reading):
+    """One backend of a process group. `members` holds [start, stop, stride] of global ranks."""
+
+    key: Key
+    name: Line
+    members: Annotated[
+        list[tuple[RankNumber, Stride, Stride]], Meta(min_length=1, max_length=65536)
+    ]
+    description: Line = ""
+    backend: Line = ""
+    timeout: Seconds | None = None
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for run in self.members for rank in range(*run)]
+
+    @property
+    def size(self) -> int:
+        return sum(len(range(*run)) for run in self.members)
+
+    def has(self, rank: int) -> bool:
+        return any(rank in range(*run) for run in self.members)
+
+    @property
+    def label(self) -> str:
+        name = self.name[:12]  # Hashed names have 40 characters.
+        if self.description == "default_pg":
+            return "the default group"
+        described = self.description not in ("", "undefined")
+        return f"group {name} ({self.description})" if described else f"group {name}"
+
+
+class JobIdentity(Reading):
+    name: Name
+    launch: Key
+    owner: Name = ""
+    simulated: bool = False
+
+
+class WorldIdentity(Reading):
+    rendezvous: Key
+    size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
+    restarts_job: bool = False  # If its launch already has a world, this is a new attempt.
+    timeout: Seconds | None = None  # As the user gave it.
+
+
+class Identity(Reading):
+    job: JobIdentity
+    world: WorldIdentity
+    rank: RankNumber
+    host: Name
+    pid: Count
+    wrapper_pid: Count | None = None
+    device: Line = "cpu"
+    gpu: Line | None = None
+    versions: Annotated[dict[Key, Line], Meta(max_length=32)] = {}
+    witnessed: bool = False
+    groups: Annotated[list[Group], Meta(max_length=MAX_GROUPS)] = []
+    gaps: Annotated[tuple[Line, ...], Meta(max_length=16)] = ()
+
+    def __post_init__(self) -> None:
+        size = self.world.size
+        if self.rank >= size:
+            raise ValueError(f"`rank` {self.rank} is outside a world of {size}")
+        for group in self.groups:
+            if group.size > size or any(stop > size for _, stop, _ in group.members):
+                raise ValueError(f"`members` of group {group.key} lie outside a world of {size}")

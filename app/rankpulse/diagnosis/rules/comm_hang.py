@@ -1,0 +1,94 @@
+"""Every member has entered an operation and it does not finish: the network, or one GPU."""
+
+from __future__ import annotations
+
+from rankpulse.diagnosis import patience, stop_evidence, wording
+from rankpulse.diagnosis.rules import cycle, hardware
+from rankpulse.diagnosis.snapshot import Rank, World
+from rankpulse.diagnosis.verdict import Evidence, Kind, Verdict
+from rankpulse.diagnosis.waits import Stop, Waits
+
+# In these, some members finish before others have begun.
+_FINISH_EARLY = {None, "BROADCAST", "REDUCE", "GATHER", "SCATTER", "COALESCED"}
+_DEVICE_ADVICE = (
+    "Check that GPU: `nvidia-smi -q` and `dmesg | grep -i xid` on its host. If it is healthy, "
+    "a kernel never ended; rerun with CUDA_LAUNCH_BLOCKING=1 to find it."
+)
+_NETWORK_ADVICE = (
+    "Check the links and GPUs of this group's hosts (`ibstat`, `dmesg`). Rerun with "
+    "TORCH_NCCL_ENABLE_TIMING=1, which shows a GPU that never starts the operation, and "
+    "NCCL_DEBUG=WARN, which shows a failed link."
+)
+
+
+def find(world: World, waits: Waits, now: float) -> Verdict | None:
+    knots = [knot for knot in waits.knots if not cycle.is_deadlock(world, knot)]
+    if not knots:
+        return None
+    blames = [(knot, *_blame(world, knot)) for knot in knots]
+    blames = [blame for blame in blames if blame[1]] or blames
+    seconds = max(_confirmed(world, knot) for knot, _, _ in blames)
+    blames = [blame for blame in blames if _confirmed(world, blame[0]) >= min(seconds, 1)]
+    named = [rank for _, ranks, _ in blames for rank in ranks]
+    severity = patience.severity(world, seconds, [], patience.shortest_timeout(waits))
+    if severity is None:
+        return None
+    stop = stop_evidence.leading([stop for knot, _, _ in blames for stop in knot])
+    reason = next(reason for knot, _, reason in blames if stop in knot)
+    culprits = sorted({rank.number for rank in named})
+    operation = f"{wording.operation(stop.operation)} of {stop.group.label}"
+    evidence = [*wording.stacks(named or [world.ranks[n] for n in stop.waiters])]
+    kind: Kind = "comm_hang"
+    advice = _NETWORK_ADVICE
+    if named:
+        kind, advice = "stall", _DEVICE_ADVICE
+        if any(world.is_silent(rank) or rank.state.frozen for rank in named):
+            kind = "lost" if all(map(world.is_silent, named)) else "stall"
+            advice = "Check that its host is up and reachable, and that nothing has stopped it."
+        summary = f"{wording.who(named)} {wording.verb(culprits, 'has', 'have')} not finished"
+        summary += f" {operation} for {wording.duration(seconds)}: {reason}"
+    else:
+        entered = "some members have finished" if stop.finished else "every member has entered"
+        summary = f"{operation} has hung for {wording.duration(seconds)} though {entered} it"
+        summary += ": the network or one GPU" if stop.group.backend != "gloo" else ": the network"
+    if stop.inferred:
+        evidence.append(
+            Evidence("The operations themselves could not be read, so a desync looks the same.")
+        )
+    return Verdict(
+        kind=kind,
+        severity=severity,
+        summary=wording.sentence(f"{summary}; {stop_evidence.countdown(waits, culprits, now)}"),
+        evidence=[*evidence, *stop_evidence.chain(waits, stop)],
+        advice=advice,
+        **stop_evidence.fields(stop, waits, culprits),
+    )
+
+
+def _confirmed(world: World, knot: list[Stop]) -> float:
+    """For how long it has stood with nobody missing: the clock starts with the last to arrive."""
+    arrivals = [
+        (rank := world.ranks[number]).seen_at - rank.groups[stop.group.key].still
+        for stop in knot
+        for number in (*stop.waiters, *stop.finished)
+    ]
+    return min(stop.confirmed_at for stop in knot) - max(arrivals)
+
+
+def _blame(world: World, knot: list[Stop]) -> tuple[list[Rank], str]:
+    entries = {number: entry for stop in knot for number, entry in stop.waiters.items()}
+    ranks = [world.ranks[number] for number in entries]
+    stop = knot[0]
+    if silent := [rank for rank in ranks if world.is_silent(rank)]:
+        return silent, "it entered, and then fell silent"
+    if stopped := [r for r in ranks if r.state.frozen and r.state.frozen.why == "stopped"]:
+        return stopped, "it entered, and was then stopped"
+    if len(knot) == 1 and not stop.inferred and stop.group.backend != "gloo":
+        if len(ranks) == 1 and stop.operation.op not in _FINISH_EARLY and not stop.operation.p2p:
+            return ranks, "every other member has, so its GPU or its watchdog is stuck"
+        if {entry.started for entry in entries.values()} == {True, False}:
+            late = [rank for rank in ranks if not entries[rank.number].started]
+            return late, "its GPU never started it, so an earlier kernel is stuck"
+    if broken := [rank for rank in ranks if hardware.failures(rank)]:
+        return broken, f"its GPU reports {hardware.failures(broken[0])[0]}"
+    return [], ""

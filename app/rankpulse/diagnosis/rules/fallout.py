@@ -1,0 +1,127 @@
+"""Ranks died only of consequences: a timeout, a closed connection, a message of the wrong size."""
+
+from __future__ import annotations
+
+import msgspec
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.deaths import FALLOUT, TOGETHER, Deaths
+from rankpulse.diagnosis.rules import crash, mismatch
+from rankpulse.diagnosis.snapshot import World
+from rankpulse.diagnosis.verdict import Evidence, Verdict
+from rankpulse.diagnosis.waits import Waits
+
+
+def find(world: World, waits: Waits, now: float) -> Verdict | None:
+    deaths = Deaths(world)
+    victims = deaths.of(*FALLOUT)
+    if not victims or deaths.cancelled or deaths.first_causes or deaths.terminated_alone:
+        return None
+    settled = now - victims[0].seen_at >= TOGETHER
+    if deaths.of("size_mismatch"):
+        verdict = _size_mismatch(world, deaths)
+    elif world.standing and (deaths.of("timeout") or world.standing.kind in ("desync", "lost")):
+        verdict = world.standing
+    elif not settled:
+        return None
+    elif deaths.left_early:
+        verdict = _early_exit(world, deaths)
+    else:
+        verdict = world.standing or _unexplained(deaths)
+    evidence = [each for each in verdict.evidence if not each.text.startswith("Fallout")]
+    evidence += crash.fallout_evidence(deaths, verdict.culprits)
+    since = verdict.since or victims[0].seen_at
+    return msgspec.structs.replace(
+        verdict, severity="critical", evidence=evidence, since=since, aborts_at=None
+    )
+
+
+def _size_mismatch(world: World, deaths: Deaths) -> Verdict:
+    """Gloo aborts whichever rank receives too much, and that is as often an innocent one."""
+    aborted = deaths.of("size_mismatch")
+    verdict = Verdict(
+        kind="desync",
+        severity="critical",
+        summary=(
+            f"Desync: ranks called one collective with different sizes, and "
+            f"{wording.ranks(rank.number for rank in aborted)} aborted on it"
+            f"{wording.place(aborted[0])}."
+        ),
+        evidence=[
+            *wording.stacks(aborted),
+            Evidence("The rank that aborts is not always the odd one, so it is not named."),
+        ],
+        advice=(
+            "Make the tensors' shapes agree on all ranks. TORCH_DISTRIBUTED_DEBUG=DETAIL prints "
+            "each rank's shapes at the collective that differs."
+        ),
+    )
+    last = {
+        (state.key, entry.seq)
+        for rank in world.ranks.values()
+        for state in rank.state.groups
+        for entry in state.recent[-1:]
+        if state.key in world.groups
+    }
+    for key, seq in sorted(last, key=str):
+        group = world.groups[key]
+        if seq is not None and len(camps := mismatch.camps_at(world, group, seq)) > 1:
+            culprits, reason = mismatch.odd_ones(camps, group.size)
+            return msgspec.structs.replace(
+                verdict,
+                summary=mismatch.summary(world, camps, group, seq, culprits),
+                evidence=[*mismatch.camp_stacks(world, camps, culprits), Evidence(reason)],
+                culprits=culprits,
+                group=group.name,
+                seq=seq,
+            )
+    return verdict
+
+
+def _early_exit(world: World, deaths: Deaths) -> Verdict:
+    left, victims = deaths.left_early, deaths.of("peer")
+    victim_numbers = sorted(rank.number for rank in victims)
+    if 2 * len(left) > world.size:
+        return Verdict(
+            kind="desync",
+            severity="critical",
+            summary=(
+                f"Desync: {wording.ranks(victim_numbers)} called a collective"
+                f"{wording.place(victims[0])} after most ranks had finished."
+            ),
+            culprits=victim_numbers if len(left) + len(victims) == world.size else [],
+            evidence=wording.stacks(victims),
+            advice=mismatch.ADVICE,
+        )
+    how = "exited early with code 0" if left[0].state.exit else "destroyed its process group early"
+    return Verdict(
+        kind="crash",
+        severity="critical",
+        summary=wording.sentence(
+            f"{wording.who(left)} {how}{wording.place(left[0])}, while "
+            f"{wording.ranks(victim_numbers)} still needed it{wording.place(victims[0])}"
+        ),
+        culprits=sorted(rank.number for rank in left),
+        waiting=victim_numbers,
+        evidence=[Evidence(crash.circumstances(world, left[0])), *wording.stacks(left)],
+        advice="Make every rank run the same collectives: look for an early return or uneven data.",
+    )
+
+
+def _unexplained(deaths: Deaths) -> Verdict:
+    victims = deaths.of(*FALLOUT)
+    what = "timed out" if deaths.causes[victims[0].number] == "timeout" else "lost a connection"
+    return Verdict(
+        kind="init_hang" if victims[0].state.stage == "joining" else "comm_hang",
+        severity="critical",
+        summary=wording.sentence(
+            f"{wording.ranks(rank.number for rank in victims)} {what}"
+            f"{wording.place(victims[0])}, and no rank that reports failed first"
+        ),
+        waiting=sorted(rank.number for rank in victims),
+        evidence=wording.stacks(victims),
+        advice=(
+            "Check the network between the hosts, and any rank that is silent or missing from "
+            "this page. The ranks named here are victims."
+        ),
+    )

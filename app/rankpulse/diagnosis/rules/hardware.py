@@ -1,0 +1,54 @@
+"""What NVML says about the ranks' GPUs."""
+
+from __future__ import annotations
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.snapshot import Rank, World
+from rankpulse.diagnosis.verdict import Evidence, Verdict
+from rankpulse.diagnosis.waits import Waits
+
+# Others, such as 13, 31 and 43, usually come from the application's own kernels.
+_HARDWARE_XIDS = {48, 62, 64, 74, 79, 95, 119, 120, 140}
+_MAX_LISTED = 8
+
+
+def failures(rank: Rank) -> list[str]:
+    gpu = rank.state.gpu
+    if gpu is None:
+        return []
+    found = ["that it has fallen off the bus"] if gpu.lost else []
+    if gpu.ecc_errors:
+        found.append(wording.count(gpu.ecc_errors, "uncorrected ECC error"))
+    return found + [f"Xid {xid}" for xid in gpu.xids if xid in _HARDWARE_XIDS]
+
+
+def _slowdowns(rank: Rank) -> list[str]:
+    gpu = rank.state.gpu
+    if gpu is None or not gpu.throttled:
+        return []
+    return [f"throttling by {' and '.join(gpu.throttled)} ({gpu.clock} MHz, {gpu.temperature} °C)"]
+
+
+def find(world: World, waits: Waits, now: float) -> Verdict | None:
+    troubled = [(r, found) for r in world.ranks.values() if (found := failures(r) + _slowdowns(r))]
+    if not troubled:
+        return None
+    troubled.sort(key=lambda item: (not failures(item[0]), item[0].number))
+    lines = [
+        f"GPU {rank.state.gpu and rank.state.gpu.index} of {rank.identity.host} "
+        f"(rank {rank.number}) reports {', '.join(found)}"
+        for rank, found in troubled[:_MAX_LISTED]
+    ]
+    more = f"; {wording.count(len(troubled) - 1, 'other GPU')} also reported trouble"
+    return Verdict(
+        kind="hardware",
+        severity="warning",
+        summary=f"{lines[0]}{more if len(troubled) > 1 else ''}.",
+        culprits=sorted(rank.number for rank, _ in troubled),
+        evidence=[Evidence(f"NVML: {line}.") for line in lines],
+        advice=(
+            "Save a checkpoint, exclude this host, and have the GPU checked."
+            if failures(troubled[0][0])
+            else "A throttled GPU slows every rank. Check this host's cooling and power."
+        ),
+    )

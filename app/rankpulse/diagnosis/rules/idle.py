@@ -1,0 +1,52 @@
+"""Nothing moves, and nobody waits for anybody."""
+
+from __future__ import annotations
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.snapshot import World
+from rankpulse.diagnosis.verdict import Verdict
+from rankpulse.diagnosis.waits import Waits
+
+
+def idle_for(world: World) -> float:
+    ranks = world.alive
+    if all(
+        r.state.stage == "left" or (r.state.frozen and r.state.frozen.why == "stopped")
+        for r in ranks
+    ):
+        return 0  # Finished with training, or suspended on purpose.
+    return min(rank.still for rank in ranks)
+
+
+def find(world: World, waits: Waits, now: float) -> Verdict | None:
+    seconds, settings = idle_for(world), world.settings
+    if not seconds or waits.stops:
+        return None
+    step_time = max(rank.state.step_time or 0 for rank in world.alive)
+    if seconds < max(settings.idle_warning, 5 * step_time):
+        return None
+    if any("rollout" in (rank.state.phase or "").lower() for rank in world.alive):
+        return None
+    stepped = any(rank.state.step is not None for rank in world.alive)
+    critical = stepped and seconds >= max(settings.idle_critical, 3 * world.history.longest_gap)
+    places: dict[str, list[int]] = {}
+    for rank in world.alive:
+        places.setdefault(wording.place(rank), []).append(rank.number)
+    where = ", ".join(
+        f"{wording.ranks(numbers)} {wording.verb(numbers, 'is', 'are')}{place or ' out of sight'}"
+        for place, numbers in sorted(places.items(), key=lambda item: len(item[1]))[:2]
+    )
+    return Verdict(
+        kind="stall",
+        severity="critical" if critical else "warning",
+        summary=(
+            f"Nothing has moved for {wording.duration(seconds)}, "
+            f"and no rank waits for another: {where}."
+        ),
+        evidence=wording.stacks(world.alive),
+        advice=(
+            "Look for something that all ranks need, such as storage or a service. If this pause "
+            'is normal, as in RL generation, mark it: `with rankpulse.phase("rollout"):`.'
+        ),
+        since=world.heard_at - seconds,
+    )

@@ -1,0 +1,73 @@
+"""The world has not formed."""
+
+from __future__ import annotations
+
+from rankpulse.diagnosis import patience, wording
+from rankpulse.diagnosis.snapshot import World
+from rankpulse.diagnosis.verdict import Verdict
+from rankpulse.diagnosis.waits import Waits
+
+_DEFAULT_TIMEOUT = 600.0
+
+
+def find(world: World, waits: Waits, now: float) -> Verdict | None:
+    joining = [r for r in world.alive if r.state.stage == "joining" and not r.state.frozen]
+    if not joining:
+        return None
+    settings = world.settings
+    first = max(joining, key=lambda rank: rank.state.still)
+    seconds, since = first.state.still, first.seen_at - first.state.still
+    timeout = first.identity.world.timeout or _DEFAULT_TIMEOUT
+    late = [
+        r for r in world.ranks.values() if r.state.stage == "starting" and r.seen_at > since + 1
+    ]
+    late += [r for r in world.ranks.values() if r.state.stage == "starting" and r.state.exit]
+    late = list({rank.number: rank for rank in late}.values())
+    unheard = [number for number in range(world.size) if number not in world.ranks]
+    stuck = [rank for rank in late if rank.state.exit or not patience.is_working(world, rank)]
+    if stuck:
+        seconds = min(seconds, max(r.still if not r.state.exit else seconds for r in stuck))
+        severity = patience.severity(world, seconds, stuck, timeout)
+    elif seconds < settings.join_warning and seconds < timeout / 2:
+        severity = None
+    else:  # Hosts can be minutes apart in starting, with nothing wrong.
+        severity = (
+            "critical" if seconds >= min(settings.working_critical, timeout / 2) else "warning"
+        )
+    if severity is None:
+        return None
+    # Ranks that are still importing are only late when nobody is stuck.
+    late = stuck or late
+    culprits = sorted([rank.number for rank in late] or unheard)
+    has = wording.verb(culprits, "has", "have")
+    if late:
+        doing = (
+            "has exited"
+            if late[0].state.exit
+            else f"is still{wording.place(late[0]) or ' starting'}"
+        )
+        problem = f"{wording.who(late)} {has} not joined: rank {late[0].number} {doing}"
+        advice = "Read its stack to see what keeps it from calling `init_process_group`."
+    elif unheard:
+        problem = f"{wording.ranks(unheard)} {has} neither joined nor reported"
+        advice = (
+            "Check that those ranks were started, with the same MASTER_ADDR, MASTER_PORT and "
+            "WORLD_SIZE. If they run without rankpulse, they may be waiting too."
+        )
+    else:
+        problem = "every rank is in `init_process_group`, but they do not reach each other"
+        advice = (
+            "Check that every host can reach MASTER_ADDR:MASTER_PORT, and that "
+            "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME names an interface that they share."
+        )
+    return Verdict(
+        kind="init_hang",
+        severity=severity,
+        summary=f"The world has not formed after {wording.duration(first.state.still)}: {problem}.",
+        culprits=culprits,
+        waiting=sorted(rank.number for rank in joining),
+        evidence=wording.stacks(late or joining),
+        advice=advice,
+        since=since,
+        aborts_at=since + timeout if first.identity.world.timeout else None,
+    )

@@ -1,0 +1,30 @@
+"""A host or the whole job has gone silent, and nothing else shows why. Nobody is blamed."""
+
+from __future__ import annotations
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.snapshot import RETURN_SECONDS, World
+from rankpulse.diagnosis.verdict import Evidence, Verdict
+from rankpulse.diagnosis.waits import Waits
+
+
+def find(world: World, waits: Waits, now: float) -> Verdict | None:
+    if world.alive and world.quiet_for(now) >= world.settings.job_silence:
+        silent, subject = world.alive, "the job"
+        evidence = "A break in the server's own network looks the same, so no rank is named."
+    else:
+        silent = [rank for rank in world.alive if world.is_silent(rank)]
+        silent = [rank for rank in silent if world.heard_at - rank.seen_at >= RETURN_SECONDS]
+        subject = wording.who(silent) if silent else ""
+        evidence = "No rank waits for them, so they may be training and only unable to report."
+    if not silent:
+        return None
+    since = max(rank.seen_at for rank in silent)
+    return Verdict(
+        kind="lost",
+        severity="warning",
+        summary=f"Nothing has been heard from {subject} for {wording.duration(now - since)}.",
+        evidence=[Evidence(evidence)],
+        advice="Ask the scheduler whether it still runs, and check its route to this server.",
+        since=since,
+    )

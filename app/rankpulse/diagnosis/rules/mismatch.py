@@ -1,0 +1,104 @@
+"""Ranks have issued different operations, sizes or dtypes at one SeqNum."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from rankpulse.diagnosis import stop_evidence, wording
+from rankpulse.diagnosis.readings import Group, Operation
+from rankpulse.diagnosis.rules import drift
+from rankpulse.diagnosis.snapshot import World
+from rankpulse.diagnosis.verdict import Evidence, Verdict
+from rankpulse.diagnosis.waits import Waits
+
+_SAME_SIZE = {"ALLREDUCE", "BROADCAST", "REDUCE", "ALLGATHER", "REDUCE_SCATTER"}
+_SAME_SIZE |= {"_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}
+ADVICE = (
+    "Every member of a group must issue the same collectives in the same order. Compare these "
+    "lines, and look above them for a branch that depends on the rank or its data: a skipped "
+    "batch, an early `continue`, or a caught exception. Waiting will not help; restart the job."
+)
+
+Camps = dict[str, dict[int, Operation]]
+
+
+def find(world: World, waits: Waits, now: float) -> Verdict | None:
+    for stop in sorted(waits.stops, key=lambda stop: (stop.since, stop.group.key)):
+        seq = stop.operation.seq
+        if stop.operation.p2p or seq is None or len(camps := camps_at(world, stop.group, seq)) < 2:
+            continue
+        culprits, reason = drift.culprits_in(world, stop.group) or odd_ones(camps, stop.group.size)
+        fields = stop_evidence.fields(stop, waits, culprits)
+        fields["op"] = next(iter(max(camps.values(), key=len).values())).op
+        return Verdict(
+            kind="desync",
+            severity="critical",
+            summary=summary(world, camps, stop.group, seq, culprits),
+            evidence=[*camp_stacks(world, camps, culprits), Evidence(reason)],
+            advice=ADVICE,
+            **fields,
+        )
+    return None
+
+
+def camps_at(world: World, group: Group, seq: int) -> Camps:
+    """The members whose operation at `seq` is known, by what it is."""
+    issued: dict[int, Operation] = {}
+    for number in group.ranks:
+        rank = world.ranks.get(number)
+        if state := rank and rank.groups.get(group.key):
+            for entry in (state.pending, *state.recent):
+                if entry and entry.op and entry.seq == seq and not entry.p2p:
+                    issued.setdefault(number, entry)
+    names = {entry.op for entry in issued.values()}
+    sized = [entry for entry in issued.values() if entry.op in _SAME_SIZE and entry.dtype]
+    by_size = len(sized) == len(issued) and len({(e.op, e.elements, e.dtype) for e in sized}) > len(
+        names
+    )
+    camps: Camps = defaultdict(dict)
+    for number, entry in issued.items():
+        size = f" of {entry.elements or 0:,} {entry.dtype} values" if by_size else ""
+        camps[f"{entry.op}{size}"][number] = entry
+    return camps
+
+
+def odd_ones(camps: Camps, group_size: int) -> tuple[list[int], str]:
+    """The ranks at fault, and why they are. Members not yet heard could still join any camp."""
+    largest, second, *_ = sorted(camps.values(), key=len, reverse=True)
+    everyone = {number: entry for camp in camps.values() for number, entry in camp.items()}
+    unheard = group_size - len(everyone)
+    if len(largest) > len(second) + unheard:
+        reason = f"{len(largest):,} of the group's {group_size:,} ranks agree with each other."
+        return sorted(everyone.keys() - largest.keys()), reason
+    if not unheard and (strays := left_the_pattern(everyone)):
+        return (
+            strays,
+            f"Neither side is larger, but {wording.ranks(strays)} left the order of earlier steps.",
+        )
+    return [], "No side is a clear majority and earlier steps do not decide, so no rank is named."
+
+
+def left_the_pattern(entries: dict[int, Operation]) -> list[int]:
+    if {entry.expected for entry in entries.values()} != {True, False}:
+        return []
+    return sorted(number for number, entry in entries.items() if not entry.expected)
+
+
+def summary(world: World, camps: Camps, group: Group, seq: int, culprits: list[int]) -> str:
+    sides = [
+        f"{wording.ranks(camp)} called {name}{wording.place(world.ranks[min(camp)])}"
+        for name, camp in _culprits_first(camps, culprits)[:3]
+    ]
+    return f"Desync at SeqNum {seq} of {group.label}: {', but '.join(sides)}."
+
+
+def camp_stacks(world: World, camps: Camps, culprits: list[int]) -> list[Evidence]:
+    evidence = []
+    for _, camp in _culprits_first(camps, culprits)[:3]:
+        evidence += wording.stacks(world.ranks[number] for number in camp)[-1:]
+    return evidence
+
+
+def _culprits_first(camps: Camps, culprits: list[int]) -> list[tuple[str, dict[int, Operation]]]:
+    blamed = set(culprits)
+    return sorted(camps.items(), key=lambda item: (blamed.isdisjoint(item[1]), min(item[1])))

@@ -1,0 +1,187 @@
+"""A rank has not entered what others wait for."""
+
+from __future__ import annotations
+
+from rankpulse.diagnosis import patience, stop_evidence, wording
+from rankpulse.diagnosis.rules import drift
+from rankpulse.diagnosis.snapshot import Rank, World
+from rankpulse.diagnosis.verdict import Evidence, Kind, Verdict
+from rankpulse.diagnosis.waits import Stop, Waits
+
+_PHASES = {
+    "checkpoint save": "saving a checkpoint",
+    "checkpoint load": "loading a checkpoint",
+    "evaluation": "evaluating",
+    "data loading": "loading data",
+    "compilation": "compiling",
+}
+_FREEZES = {"gil": "holding the GIL", "stopped": "stopped", "disk": "in uninterruptible I/O"}
+_SLOW_PHASE = (
+    "If it needs longer than the countdown allows, raise the `timeout` of that group. "
+    "Sub-groups do not inherit the world's."
+)
+_ADVICE = {
+    "checkpoint save": f"{_SLOW_PHASE} Saving from all ranks, or asynchronously, ends the wait.",
+    "checkpoint load": f"{_SLOW_PHASE} Check the speed of the storage that it reads.",
+    "evaluation": f"{_SLOW_PHASE} Evaluating on all ranks ends the wait.",
+    "compilation": f"{_SLOW_PHASE} `TORCH_LOGS=recompiles` shows why one rank compiles alone.",
+    "data loading": "Check this rank's data source and its DataLoader workers.",
+    "gil": "Native code holds the GIL. `py-spy dump --native --pid {pid}` on {host} shows where.",
+    "stopped": "A signal or a debugger stopped it. `kill -CONT {pid}` on {host} resumes it.",
+    "disk": "Check the storage that {host} uses: `dmesg`, and the state of its network mounts.",
+    "silent": "Check that {host} is up and reachable. If it is not, restart the job without it.",
+    "ended": "Make every rank run the same collectives: look for an early return or uneven data.",
+    "starting": "Find what keeps it from reaching `init_process_group`.",
+    "": "Read its stack: it must get past that line and enter the operation that the others await.",
+}
+
+
+def find(world: World, waits: Waits, now: float) -> Verdict | None:
+    waited = {
+        number: max(_confirmed(world, number, stop) for stop in stops)
+        for number, stops in waits.chain_ends.items()
+    }
+    if not waited:
+        return None
+    named, decided = _choose(world, waits)
+    # Reports arrive at different times, so a rank whose own has not caught up is not named yet.
+    longest = max(waited[number] for number in named)
+    named = [number for number in named if waited[number] >= min(longest, 1)]
+    awaited = [world.ranks[number] for number in named if number in world.ranks]
+    severity = patience.severity(world, longest, awaited, patience.shortest_timeout(waits))
+    ended = decided and all(rank.state.exit for rank in awaited)
+    if ended and longest >= 1:
+        severity = "critical"
+    if severity is None:
+        return None
+    stop = stop_evidence.leading([each for n in named for each in waits.chain_ends[n]])
+    culprits = named if decided else []
+    if decided and (confirmed := drift.confirmed_by_wait(world, waits, stop, now)):
+        return confirmed
+    evidence = [*wording.stacks(awaited), *stop_evidence.chain(waits, stop)]
+    if usual := patience.usual_wait(world, patience.phase_of(awaited)):
+        evidence.append(Evidence(f"Such a wait usually takes {wording.duration(usual)}."))
+    if decided:
+        kind, cause, what = _condition(world, awaited[0])
+        if len(awaited) > 1:
+            what = f"rank {awaited[0].number}{what.removeprefix('it')}"
+        summary = (
+            f"{wording.who(awaited)} {wording.verb(named, 'has', 'have')} not "
+            f"{_missed(stop)} for {wording.duration(longest)}: {what}"
+        )
+        advice = _ADVICE[cause].format(pid=awaited[0].identity.pid, host=awaited[0].identity.host)
+        if kind == "crash" and 2 * len(named) > stop.group.size:
+            kind, culprits = "desync", []  # Most ranks finished, so theirs was no early exit.
+    else:
+        kind = "stall"
+        summary, advice = _undecided(stop, named, awaited, longest)
+    return Verdict(
+        kind=kind,
+        severity=severity,
+        summary=wording.sentence(f"{summary}; {stop_evidence.countdown(waits, culprits, now)}"),
+        evidence=evidence,
+        advice=advice,
+        **stop_evidence.fields(stop, waits, culprits),
+    )
+
+
+def _confirmed(world: World, number: int, stop: Stop) -> float:
+    """For how long reports from both sides show the stop waiting for this rank."""
+    rank = world.ranks.get(number)
+    if rank is None or rank.state.exit or world.is_silent(rank):
+        return stop.seconds
+    return min(stop.confirmed_at, rank.seen_at) - stop.since
+
+
+def _choose(world: World, waits: Waits) -> tuple[list[int], bool]:
+    """The likeliest chain ends, and whether the evidence is enough to name them."""
+    certain, unresponsive, doubtful, unknown = [], [], [], []
+    for number, stops in sorted(waits.chain_ends.items()):
+        rank = world.ranks.get(number)
+        if rank is None or rank.state.unplaced_work or _is_overdue(world, rank):
+            unknown.append(number)
+        elif world.is_silent(rank) or _is_frozen_in_doubt(rank):
+            unresponsive.append(number)
+        elif _may_be_waiting(rank) or all(number in stop.perhaps for stop in stops):
+            doubtful.append(number)
+        else:
+            certain.append(number)
+    if certain:
+        return certain, True
+    if unresponsive and not unknown:
+        return unresponsive, True
+    return unresponsive + doubtful + unknown, len(doubtful) == 1 and not unknown
+
+
+def _is_overdue(world: World, rank: Rank) -> bool:
+    """Its report is too old to judge by, though it does not count as silent yet."""
+    late = world.heard_at - rank.seen_at > world.settings.silence / 2
+    return late and not (rank.state.exit or world.is_silent(rank))
+
+
+def _is_frozen_in_doubt(rank: Rank) -> bool:
+    """A victim can hold the GIL too, inside a call that waits for the device."""
+    frozen = rank.state.frozen
+    if frozen is None or frozen.why != "gil":
+        return False
+    return not frozen.stack_taken or rank.seems_blocked_by_peers
+
+
+def _may_be_waiting(rank: Rank) -> bool:
+    state = rank.state
+    if state.exit or state.frozen or state.still < 1:
+        return False
+    return rank.seems_blocked_by_peers or any(group.pending for group in state.groups)
+
+
+def _missed(stop: Stop) -> str:
+    operation = stop.operation
+    if operation.p2p:
+        name = operation.op if operation.op in ("SEND", "RECV") else "batch of sends and receives"
+        seq = "" if operation.seq is None else f" SeqNum {operation.seq}"
+        return f"answered the {name}{seq} of {wording.ranks(stop.waiters)} in {stop.group.label}"
+    return f"entered {wording.operation(operation)} of {stop.group.label}"
+
+
+def _condition(world: World, rank: Rank) -> tuple[Kind, str, str]:
+    """The verdict's kind, the key of its advice, and what the rank is doing."""
+    state, place = rank.state, wording.place(rank)
+    if state.exit:
+        return "crash", "ended", f"it exited early with code 0{place}"
+    if world.is_silent(rank):
+        silence = f"has been silent for {wording.duration(world.heard_at - rank.seen_at)}"
+        neighbours = [other for other in world.alive if other.identity.host == rank.identity.host]
+        if all(map(world.is_silent, neighbours)):
+            return "lost", "silent", f"its host {silence}"
+        return "stall", "gil", f"it {silence}, so it is frozen or dead"
+    kind: Kind = "init_hang" if state.stage in ("starting", "joining") else "stall"
+    doing = _PHASES.get(state.phase or "", state.phase and f'in phase "{state.phase}"')
+    if state.frozen:
+        during = f" while {doing}" if doing else ""
+        return kind, state.frozen.why, f"it is {_FREEZES[state.frozen.why]}{place}{during}"
+    if state.stage == "left":
+        return kind, "ended", f"it has destroyed its process group{place and ', and is' + place}"
+    if state.activity == "disk":
+        return kind, "disk", f"it is {_FREEZES['disk']}{place}"
+    cause = "starting" if kind == "init_hang" else state.phase if state.phase in _ADVICE else ""
+    if doing:
+        return kind, cause or "", f"it is {doing}{place}"
+    busy = state.activity == "busy" or patience.is_working(world, rank)
+    return kind, cause or "", f"it is {'busy' if busy else 'blocked'}{place}"
+
+
+def _undecided(stop: Stop, named: list[int], heard: list[Rank], seconds: float) -> tuple[str, str]:
+    summary = (
+        f"{wording.operation(stop.operation)} of {stop.group.label} has waited "
+        f"{wording.duration(seconds)}, and the evidence does not show for which of "
+        f"{wording.ranks(named)}"
+    )
+    if unreported := sorted(set(named) - {rank.number for rank in heard}):
+        return summary, (
+            f"Nothing was ever heard from {wording.ranks(unreported)}. Install rankpulse and set "
+            "RANKPULSE_SERVER on every host to see them."
+        )
+    return summary, (
+        "Compare these ranks' stacks. Each may itself be waiting in traffic that torch's "
+        "recorder does not show; the one that is somewhere else is the cause."
+    )

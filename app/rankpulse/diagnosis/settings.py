@@ -1,0 +1,21 @@
+"""The rules' thresholds. Each is a flag of `rankpulse serve`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+def _seconds(default: float, meaning: str) -> float:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True)
+class Settings:
+    wait_warning: float = _seconds(5, "show a wait that has lasted this long")
+    motionless_critical: float = _seconds(30, "a wait for a motionless rank turns critical")
+    working_critical: float = _seconds(300, "a wait for a working rank turns critical")
+    idle_warning: float = _seconds(60, "show a job in which nothing moves and nobody waits")
+    idle_critical: float = _seconds(600, "such a job turns critical")
+    join_warning: float = _seconds(10, "show a world that has not formed")
+    silence: float = _seconds(5, "a rank is silent when others report and it has not for this long")
+    job_silence: float = _seconds(30, "a job is lost when no rank has reported for this long")

@@ -1,0 +1,117 @@
+"""One world at one moment: all that the rules may look at. Times are the server's."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import msgspec
+
+from rankpulse.diagnosis.readings import Frame, Group, GroupState, Identity, State, Thread
+from rankpulse.diagnosis.settings import Settings
+from rankpulse.diagnosis.verdict import Verdict
+
+# Agents back off for up to 8 s, so after any outage they return at different times.
+RETURN_SECONDS = 15.0
+_BLOCKING_CALL = re.compile(r"wait|synchronize|run_backward|\.(item|cpu|tolist)\(")
+
+
+@dataclass
+class Rank:
+    identity: Identity
+    state: State
+    seen_at: float
+    threads: list[Thread] = field(default_factory=list)
+
+    @property
+    def number(self) -> int:
+        return self.identity.rank
+
+    @cached_property
+    def groups(self) -> dict[str, GroupState]:
+        return {group.key: group for group in self.state.groups}
+
+    @property
+    def stack(self) -> list[Frame]:
+        return self.threads[0].frames if self.threads else []
+
+    @property
+    def stack_is_current(self) -> bool:
+        absent = self.state.exit or self.state.frozen
+        return bool(absent and absent.stack_taken) or self.state.still >= 1
+
+    @property
+    def still(self) -> float:
+        return self.state.still + (self.state.frozen.seconds if self.state.frozen else 0)
+
+    @property
+    def seems_blocked_by_peers(self) -> bool:
+        """Whether its innermost frame is a call that waits for a collective or for the device."""
+        if not (self.stack and self.stack_is_current):
+            return self.state.in_collective and not self.state.frozen
+        top = self.stack[-1]
+        if top.file.endswith(("distributed_c10d.py", "_functional_collectives.py")):
+            return True
+        # A DataLoader or a subprocess is waited for in the standard library.
+        in_python = re.search(r"/lib/python3[\d.]*/(?!site-|dist-)", top.file)
+        return not in_python and bool(_BLOCKING_CALL.search(top.code or top.function))
+
+
+class Wait(msgspec.Struct):
+    since: float
+    seconds: float
+    phase: str = ""
+    group: str = ""
+
+
+class Drift(msgspec.Struct):
+    """The step at which members of a group issued different numbers of collectives."""
+
+    group: str
+    step: int
+    culprits: list[int]
+    counts: list[tuple[int, list[int]]]
+
+
+class History(msgspec.Struct):
+    """What earlier snapshots of this world taught."""
+
+    heard_since: float = 0  # The end of the last silence of the whole world.
+    heard_at: float = 0
+    wait: Wait | None = None
+    lengths: dict[str, list[float]] = {}  # Of recent waits, by the phase that was waited for.
+    longest: dict[str, Wait] = {}
+    gap: float = 0
+    longest_gap: float = 0
+    drift: Drift | None = None
+
+
+@dataclass
+class World:
+    size: int
+    ranks: dict[int, Rank]
+    groups: dict[str, Group]
+    history: History = field(default_factory=History)
+    standing: Verdict | None = None  # The failure that is open, if one is.
+    listening_since: float = 0  # Silence from before this is the server's own doing.
+    settings: Settings = field(default_factory=Settings)
+
+    @cached_property
+    def heard_at(self) -> float:
+        return max((rank.seen_at for rank in self.ranks.values()), default=0)
+
+    @cached_property
+    def alive(self) -> list[Rank]:
+        return [rank for rank in self.ranks.values() if rank.state.exit is None]
+
+    def is_silent(self, rank: Rank) -> bool:
+        """Silent while others were heard, so that the server's own trouble never counts."""
+        if rank.state.exit or self.heard_at - rank.seen_at < self.settings.silence:
+            return False
+        resumed = self.history.heard_since
+        return rank.seen_at >= resumed or self.heard_at - resumed >= RETURN_SECONDS
+
+    def quiet_for(self, now: float) -> float:
+        """How long no living rank has reported to a server that was listening."""
+        return now - max([self.listening_since, *(rank.seen_at for rank in self.alive)])

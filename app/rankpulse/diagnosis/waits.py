@@ -1,0 +1,157 @@
+"""Who waits for whom. Waits go through groups, so the graph grows with ranks, not their square."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from rankpulse.diagnosis.graphs import closed_components
+from rankpulse.diagnosis.readings import Group, GroupState, Operation
+from rankpulse.diagnosis.snapshot import Rank, World
+
+STILL_AFTER = 1.0
+
+
+@dataclass(eq=False)
+class Stop:
+    """One unfinished operation, and the ranks for which it is the oldest."""
+
+    group: Group
+    operation: Operation
+    waiters: dict[int, Operation] = field(default_factory=dict)
+    since: float = float("inf")
+    confirmed_at: float = 0  # The latest report that showed it unfinished.
+    inferred: bool = False  # From sequence numbers alone.
+    awaited: list[int] = field(default_factory=list)
+    finished: list[int] = field(default_factory=list)
+    # Awaited ranks that may have done their part: a batch's peers, or an inexact count.
+    perhaps: set[int] = field(default_factory=set)
+
+    @property
+    def seconds(self) -> float:
+        return self.confirmed_at - self.since
+
+    @property
+    def members(self) -> list[int]:
+        peers = {*self.operation.to, *self.operation.source}
+        return sorted(peers | set(self.waiters)) if peers else self.group.ranks
+
+
+class Waits:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._lowest: dict[str, int] = {}
+        self.stops_of: dict[int, list[Stop]] = {}
+        stops: dict[object, Stop] = {}
+        for rank in world.alive:
+            for state, operation, inferred in self._oldest_unfinished(rank):
+                addressed = rank.number if operation.to or operation.source else None
+                key = state.key, operation.p2p, addressed if operation.p2p else operation.seq
+                stop = stops.setdefault(key, Stop(world.groups[state.key], operation))
+                if stop.operation.op is None:
+                    stop.operation = operation
+                stop.waiters[rank.number] = operation
+                stop.since = min(stop.since, rank.seen_at - state.still)
+                # A frozen or suspended rank's report only repeats what it last knew.
+                if not rank.state.frozen:
+                    stop.confirmed_at = max(stop.confirmed_at, rank.seen_at)
+                stop.inferred |= inferred
+                self.stops_of.setdefault(rank.number, []).append(stop)
+        self.stops = list(stops.values())
+        for stop in self.stops:
+            stop.confirmed_at = max(stop.confirmed_at, stop.since)
+            self._sort_members(stop)
+
+    @property
+    def waiting(self) -> list[int]:
+        return sorted(self.stops_of)
+
+    @cached_property
+    def chain_ends(self) -> dict[int, list[Stop]]:
+        """The ranks that are waited for and wait for nobody, with the stops that await them."""
+        ends: dict[int, list[Stop]] = {}
+        for stop in self.stops:
+            for number in stop.awaited:
+                if number not in self.stops_of:
+                    ends.setdefault(number, []).append(stop)
+        return ends
+
+    @cached_property
+    def knots(self) -> list[list[Stop]]:
+        """Sets of stops that await nothing outside themselves: cycles, and full collectives."""
+        leads_to = {
+            stop: list({id(s): s for n in stop.awaited for s in self.stops_of.get(n, ())}.values())
+            for stop in self.stops
+        }
+        leads_out = {stop for stops in self.chain_ends.values() for stop in stops}
+        return [knot for knot in closed_components(leads_to) if leads_out.isdisjoint(knot)]
+
+    @cached_property
+    def first_to_abort(self) -> Stop | None:
+        timed = [stop for stop in self.stops if stop.group.timeout]
+        return min(timed, key=lambda stop: stop.since + (stop.group.timeout or 0), default=None)
+
+    def _oldest_unfinished(self, rank: Rank) -> Iterator[tuple[GroupState, Operation, bool]]:
+        states = [state for state in rank.state.groups if state.key in self._world.groups]
+        pending = [(state, state.pending) for state in states if state.pending]
+        known = [(state, entry) for state, entry in pending if entry.op and not entry.unconfirmed]
+        unread = [state for state, entry in pending if entry.op is None]
+        if known and not unread:
+            # A transfer with no time of issue is one that the rank is blocked in right now.
+            yield *min(known, key=lambda item: item[1].issued or 0), False
+            return
+        blocked = rank.state.still >= STILL_AFTER and not rank.state.frozen
+        blocked = blocked and rank.seems_blocked_by_peers
+        candidates = unread + [state for state, _ in known]
+        candidates += [state for state in states if blocked and not (candidates or state.pending)]
+        ahead = [state for state in candidates if self._is_ahead(rank, state)]
+        for state in ahead:
+            yield state, Operation(seq=self._lowest[state.key] + 1), True
+        if not ahead and unread:
+            yield unread[0], Operation(), True
+        elif not ahead and blocked:
+            yield from ((state, entry, True) for state, entry in pending)
+            if not pending and rank.state.in_collective:
+                blind = [state for state in states if state.blind and state.seq]
+                for state in sorted(blind, key=lambda state: state.still)[:1]:
+                    yield state, Operation(seq=state.seq), True
+
+    def _is_ahead(self, rank: Rank, state: GroupState) -> bool:
+        """Whether it has issued a collective that it cannot have finished."""
+        # With no recorder entry, a group's very first collective is one that is still connecting.
+        if not (
+            state.pending or state.blind or (state.seq == 1 and state.exact and not state.recent)
+        ):
+            return False
+        if state.key not in self._lowest:
+            members = (self._world.ranks.get(n) for n in self._world.groups[state.key].ranks)
+            states = (member.groups.get(state.key) for member in members if member)
+            self._lowest[state.key] = min((each.seq if each else 0 for each in states), default=0)
+        return state.seq > self._lowest[state.key]
+
+    def _sort_members(self, stop: Stop) -> None:
+        others = [number for number in stop.members if number not in stop.waiters]
+        seq = stop.operation.seq
+        if stop.operation.p2p:
+            stop.awaited = others
+            stop.perhaps = set(others) if len(others) > 1 else set()
+            return
+        for number in others if seq is not None else ():
+            rank = self._world.ranks.get(number)
+            state = rank.groups.get(stop.group.key) if rank else None
+            if state is None or seq is None or state.seq < seq or _is_queued(state, seq):
+                stop.awaited.append(number)
+            elif state.exact and not state.blind:
+                stop.finished.append(number)
+            else:
+                stop.awaited.append(number)
+                stop.perhaps.add(number)
+
+
+def _is_queued(state: GroupState, seq: int) -> bool:
+    """Enqueued is not started: the operation may sit behind an older one of another group."""
+    pending = state.pending
+    if pending is None or any(entry.seq == seq and entry.done for entry in state.recent):
+        return False
+    return pending.p2p or pending.seq is None or pending.seq <= seq

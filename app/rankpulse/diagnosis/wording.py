@@ -1,0 +1,104 @@
+"""How verdicts put ranks, durations and places into words."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from rankpulse.diagnosis.readings import Frame, Operation
+from rankpulse.diagnosis.snapshot import Rank
+from rankpulse.diagnosis.verdict import Evidence
+
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<(frozen|string)")
+_MAX_STACKS = 4
+
+
+def spans(numbers: Iterable[int], most: int = 6) -> str:
+    """For example "0-5, 7, 9-255"."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    text = ", ".join(
+        str(low) if low == high else f"{low}{', ' if high == low + 1 else '-'}{high}"
+        for low, high in runs[:most]
+    )
+    rest = sum(high - low + 1 for low, high in runs[most:])
+    return f"{text} and {rest:,} more" if rest else text
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    numbers = list(numbers)
+    return f"{verb(numbers, 'rank', 'ranks')} {spans(numbers)}"
+
+
+def verb(subjects: list[int], one: str, many: str) -> str:
+    return one if len(subjects) == 1 else many
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(0, round(seconds))} s"
+    if seconds < 7200:
+        return f"{round(seconds / 60)} min"
+    return f"{round(seconds / 3600, 1):g} h"
+
+
+def is_library(frame: Frame) -> bool:
+    return bool(_LIBRARY.search(frame.file))
+
+
+def own_frame(stack: list[Frame]) -> Frame | None:
+    """The innermost frame of the user's own code, or failing that the innermost of all."""
+    return next((f for f in reversed(stack) if not is_library(f)), stack[-1] if stack else None)
+
+
+def place(rank: Rank) -> str:
+    """For example " in read_batch (data.py:41)", or nothing when its stack is not known."""
+    frame = own_frame(rank.stack) if rank.stack_is_current else None
+    return f" in {frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" if frame else ""
+
+
+def who(subjects: list[Rank]) -> str:
+    hosts = sorted({rank.identity.host for rank in subjects})
+    where = ", ".join(hosts) if len(hosts) <= 2 else count(len(hosts), "host")
+    return f"{ranks(rank.number for rank in subjects)} on {where}"
+
+
+def operation(entry: Operation) -> str:
+    name = entry.op or "an operation"
+    if entry.p2p:
+        sides = (("to", entry.to), ("from", entry.source))
+        peers = " and ".join(f"{word} {ranks(side)}" for word, side in sides if side)
+        return f"{name} {peers or 'from any rank'}"
+    return name if entry.seq is None else f"{entry.op or 'the collective at'} SeqNum {entry.seq}"
+
+
+def stacks(subjects: Iterable[Rank]) -> list[Evidence]:
+    """The ranks' stacks, with identical ones merged and the rarest first."""
+    alike: dict[object, list[Rank]] = defaultdict(list)
+    for rank in subjects:
+        if rank.stack:
+            places = tuple((frame.file, frame.line) for frame in rank.stack)
+            alike[places, rank.stack_is_current].append(rank)
+    return [
+        Evidence(
+            sentence(
+                f"{'stack' if same[0].stack_is_current else 'last stack, now out of date,'} "
+                f"of {who(same)}"
+            ),
+            stack=same[0].stack,
+        )
+        for same in sorted(alike.values(), key=len)[:_MAX_STACKS]
+    ]
