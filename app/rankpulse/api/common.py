@@ -1,0 +1,71 @@
+"""What the routes share: the database, JSON replies, one error shape, and OpenAPI schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import Depends, HTTPException, Path, Query, Request, Response
+from sqlalchemy import Connection
+
+from rankpulse.store import jobs, worlds
+
+MAX_ID = 2**63 - 1
+_REFERENCE = "#/components/schemas/{name}"
+schemas: dict[str, Any] = {}
+
+
+class Error(msgspec.Struct):
+    error: str
+
+
+def json_reply(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def content(kind: Any) -> dict[str, Any]:
+    """The OpenAPI content of a msgspec type, which FastAPI cannot work out itself."""
+    (schema,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+    schemas.update(components)
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def replies(kind: Any) -> dict[int | str, dict[str, Any]]:
+    return {200: content(kind), "4XX": {"description": "What was wrong", **content(Error)}}
+
+
+def _connect(request: Request) -> Iterator[Connection]:
+    with request.app.state.database.reading() as connection:
+        yield connection
+
+
+Db = Annotated[Connection, Depends(_connect)]
+
+
+def _find_job(db: Db, job_id: Annotated[int, Path(ge=0, le=MAX_ID)]) -> jobs.Job:
+    if job := jobs.get(db, job_id):
+        return job
+    raise HTTPException(404, f"there is no job {job_id}")
+
+
+FoundJob = Annotated[jobs.Job, Depends(_find_job)]
+
+
+def _find_world(
+    db: Db,
+    job: FoundJob,
+    world: Annotated[
+        int | None, Query(description="A world's id. Default: the current one.")
+    ] = None,
+) -> worlds.WorldRow:
+    rows = worlds.of_job(db, job.id)
+    if world is None:
+        return worlds.current(rows)
+    for row in rows:
+        if row.id == world:
+            return row
+    raise HTTPException(404, f"job {job.id} has no world {world}")
+
+
+FoundWorld = Annotated[worlds.WorldRow, Depends(_find_world)]

@@ -1,0 +1,118 @@
+"""Gives a process that reports for the first time its rank, world, attempt and job."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, Row, insert, select, update
+
+from rankpulse.diagnosis.readings import Identity, State
+from rankpulse.store.database import document
+from rankpulse.store.schema import jobs, launches, ranks, worlds
+
+# A process that starts this long after a world was last heard belongs to a later run.
+_STALE_SECONDS = 10.0
+
+
+def place(
+    connection: Connection, process: str, identity: Identity, started_at: float, seen_at: float
+) -> tuple[int, int] | None:
+    """Return the ids of its rank and world, or None if a later process holds its seat."""
+    world = connection.execute(
+        select(worlds)
+        .where(worlds.c.rendezvous == identity.world.rendezvous)
+        .where(worlds.c.size == identity.world.size)
+        .order_by(worlds.c.id.desc())
+        .limit(1)
+    ).first()
+    if world is not None:
+        seat = (ranks.c.world_id == world.id) & (ranks.c.rank == identity.rank)
+        holder = connection.execute(select(ranks).where(seat)).first()
+        if holder is not None:
+            held_by = msgspec.json.decode(holder.identity, type=Identity)
+            if _wraps(identity, held_by):
+                return None
+            stage = msgspec.json.decode(holder.state, type=State).stage
+            if _wraps(held_by, identity) and stage == "starting":
+                connection.execute(update(ranks).where(seat).values(process=process, clock=-1))
+                return holder.id, world.id
+        # Runs reuse addresses. A taken seat, or a world that had fallen silent, means a new run.
+        grace = _STALE_SECONDS if world.state == "running" else 0
+        if holder is not None or started_at > world.heard_at + grace:
+            world = None
+    if world is None:
+        world = _new_world(connection, identity, started_at, seen_at)
+    if _job_of(connection, identity) is None:
+        connection.execute(insert(launches).values(launch=identity.job.launch, job_id=world.job_id))
+    rank = connection.execute(
+        insert(ranks).returning(ranks.c.id),
+        {
+            "world_id": world.id,
+            "rank": identity.rank,
+            "process": process,
+            "started_at": started_at,
+            "seen_at": seen_at,
+            "clock": -1,
+            "identity": document(identity),
+            "state": "{}",
+            "stacks": "[]",
+        },
+    )
+    return rank.scalar_one(), world.id
+
+
+def _wraps(outer: Identity, inner: Identity) -> bool:
+    """Whether `outer` is a script that a launcher started, and `inner` the rank that it runs."""
+    return (outer.host, outer.pid) == (inner.host, inner.wrapper_pid)
+
+
+def _job_of(connection: Connection, identity: Identity) -> Row[Any] | None:
+    launched = select(jobs).join(launches).where(launches.c.launch == identity.job.launch)
+    return connection.execute(launched).first()
+
+
+def _new_world(
+    connection: Connection, identity: Identity, started_at: float, seen_at: float
+) -> Row[Any]:
+    job, world = _job_of(connection, identity), identity.world
+    if job is None:
+        created = insert(jobs).values(
+            name=identity.job.name,
+            owner=identity.job.owner,
+            simulated=identity.job.simulated,
+            state="running",
+            attempt=1,
+            world_size=world.size,
+            started_at=started_at,
+            heard_at=seen_at,
+        )
+        job_id, attempt = connection.execute(created.returning(jobs.c.id)).scalar_one(), 1
+    else:
+        siblings = connection.execute(
+            select(worlds).where(worlds.c.job_id == job.id, worlds.c.attempt == job.attempt)
+        ).all()
+        restarted = (
+            world.restarts_job
+            or any(sibling.rendezvous == world.rendezvous for sibling in siblings)
+            or all(sibling.state in ("failed", "cancelled") for sibling in siblings)
+        )
+        job_id, attempt = job.id, job.attempt + restarted
+        connection.execute(
+            update(jobs).where(jobs.c.id == job_id).values(attempt=attempt, state="running")
+        )
+        # Looked at once more, so that a restart closes the incidents of the attempt before.
+        before = worlds.c.id.in_([sibling.id for sibling in siblings])
+        connection.execute(update(worlds).where(before).values(watched=True))
+    created = insert(worlds).values(
+        job_id=job_id,
+        attempt=attempt,
+        rendezvous=world.rendezvous,
+        size=world.size,
+        state="running",
+        heard_at=seen_at,
+        watched=True,
+        wants_operations=False,
+        history="{}",
+    )
+    return connection.execute(created.returning(worlds)).one()

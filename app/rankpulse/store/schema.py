@@ -1,0 +1,134 @@
+"""The tables. Times are the server's, in seconds since the epoch. Documents are JSON text."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+# SQLite numbers rows only in a column that is exactly INTEGER.
+Id = BigInteger().with_variant(Integer(), "sqlite")
+
+
+def _parent(name: str, *, primary_key: bool = False) -> Column[int]:
+    reference = ForeignKey(f"{name}s.id", ondelete="CASCADE")
+    return Column(f"{name}_id", Id, reference, nullable=False, primary_key=primary_key)
+
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("name", Text, nullable=False, index=True),
+    Column("owner", Text, nullable=False),
+    Column("simulated", Boolean, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("world_size", Integer, nullable=False),
+    Column("step", BigInteger),
+    Column("step_time", Double),
+    Column("started_at", Double, nullable=False),
+    Column("heard_at", Double, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+launches = Table("launches", metadata, Column("launch", Text, primary_key=True), _parent("job"))
+
+worlds = Table(
+    "worlds",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _parent("job"),
+    Column("attempt", Integer, nullable=False),
+    Column("rendezvous", Text, nullable=False, index=True),
+    Column("size", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("step", BigInteger),
+    Column("step_time", Double),
+    Column("heard_at", Double, nullable=False),
+    Column("watched", Boolean, nullable=False, index=True),
+    Column("wants_operations", Boolean, nullable=False),
+    Column("history", Text, nullable=False),
+    Index(None, "job_id"),
+    sqlite_autoincrement=True,
+)
+
+ranks = Table(
+    "ranks",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _parent("world"),
+    Column("rank", Integer, nullable=False),
+    Column("process", Text, nullable=False, unique=True),
+    Column("started_at", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("clock", Double, nullable=False),
+    Column("identity", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("stacks", Text, nullable=False),
+    UniqueConstraint("world_id", "rank"),
+)
+
+groups = Table(
+    "process_groups",
+    metadata,
+    _parent("world", primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("definition", Text, nullable=False),
+)
+
+steps = Table(
+    "steps",
+    metadata,
+    _parent("rank", primary_key=True),
+    Column("position", BigInteger, primary_key=True),
+    Column("step", BigInteger, nullable=False),
+    Column("metrics", Text, nullable=False),
+)
+
+# Each metric's values across ranks, so that a chart's cost does not grow with the job's size.
+metrics = Table(
+    "metrics",
+    metadata,
+    _parent("world", primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("step", BigInteger, primary_key=True),
+    Column("low", Double),
+    Column("high", Double),
+    Column("mean", Double, nullable=False),
+    Column("finite", Integer, nullable=False),
+    Column("nan", Integer, nullable=False),
+    Column("infinite", Integer, nullable=False),
+)
+
+incidents = Table(
+    "incidents",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _parent("job"),
+    _parent("world"),
+    Column("topic", Text, nullable=False),  # "failure", or an advisory's kind.
+    Column("verdict", Text, nullable=False),
+    Column("opened_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Column("resolved_at", Double),
+    Index(None, "job_id"),
+    Index(None, "world_id"),
+    sqlite_autoincrement=True,
+)
