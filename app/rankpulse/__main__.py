@@ -1,0 +1,3 @@
+from rankpulse.cli import main
+
+raise SystemExit(main())

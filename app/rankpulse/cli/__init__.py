@@ -1,0 +1,31 @@
+"""The `rankpulse` command. `run` must work with nothing installed but this package."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from rankpulse import __version__
+from rankpulse.cli import demo, run, serve, simulate
+from rankpulse.cli.options import Failure
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rankpulse", description="Find out which rank of a training job stalled, and why."
+    )
+    parser.add_argument("--version", action="version", version=f"rankpulse {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for module in (serve, run, simulate, demo):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.main(options))
+    except Failure as failure:
+        print(f"rankpulse: {failure}", file=sys.stderr)
+        return failure.status
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,53 @@
+"""What the commands share."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+DEFAULT_SERVER = "http://127.0.0.1:8600"
+
+
+class Failure(Exception):
+    """Ends a command with a message for the user."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@contextmanager
+def needs_dependencies() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Failure(f"this needs {error.name}: install rankpulse without --no-deps") from None
+
+
+def flag(parser: Any, name: str, default: object, meaning: str, **more: Any) -> None:
+    """Add `--name`, which also reads RANKPULSE_NAME. The flag wins."""
+    variable = f"RANKPULSE_{name.upper().replace('-', '_')}"
+    shown = "" if default is None else f"default: {default}; "
+    parser.add_argument(
+        f"--{name}",
+        default=os.environ.get(variable) or default,
+        help=f"{meaning} ({shown}{variable})",
+        **more,
+    )
+
+
+def seconds(text: str) -> float:
+    value = float(text)
+    if not (math.isfinite(value) and value >= 0):
+        raise argparse.ArgumentTypeError(f"{text} is not a number of seconds")
+    return value
+
+
+def port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 65536):
+        raise argparse.ArgumentTypeError(f"{text} is not a port from 0 to 65535")
+    return int(text)

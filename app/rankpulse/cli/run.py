@@ -1,0 +1,42 @@
+"""Run a training command with the agent attached to its ranks."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+from pathlib import Path
+
+from rankpulse import agent
+from rankpulse.cli.options import DEFAULT_SERVER, Failure, flag
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flag(parser, "server", DEFAULT_SERVER, "where to report", metavar="URL")
+    flag(parser, "job", None, "the job's name; without it, its script's", metavar="NAME")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+
+
+def main(options: argparse.Namespace) -> int:
+    command = options.command[options.command[:1] == ["--"] :]
+    if not command:
+        raise Failure("give a command, as in: rankpulse run -- torchrun train.py", 2)
+    startup = str(Path(agent.__file__).with_name("startup"))
+    environment = {
+        **os.environ,
+        "RANKPULSE_SERVER": options.server,
+        "RANKPULSE_LAUNCH": os.urandom(12).hex(),
+        # Reaches interpreters of other environments too, where rankpulse is not installed.
+        "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")])),
+    }
+    if options.job:
+        environment["RANKPULSE_JOB"] = options.job
+    # Python ignores these two, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        # The command takes our place, so its exit code, signals and terminal are its own.
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        status = 127 if isinstance(error, FileNotFoundError) else 126
+        raise Failure(f"cannot run {command[0]}: {error.strerror}", status) from None

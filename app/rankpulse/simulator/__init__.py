@@ -1,0 +1,1 @@
+"""Plays training jobs that do not exist, over the real protocol."""

@@ -1,0 +1,15 @@
+"""The faults that can be played. Standard library only: the command line lists them."""
+
+FAULTS = {
+    "stall": "a rank blocks in its data loader",
+    "checkpoint": "a rank saves a checkpoint for ever",
+    "gil": "a rank holds the GIL",
+    "desync": "a rank calls another collective than its peers",
+    "comm_hang": "every rank enters a collective and none finishes",
+    "device": "a rank's GPU never finishes what the others have",
+    "crash": "a rank dies of SIGBUS",
+    "oom": "a rank runs out of device memory",
+    "lost": "a rank's host goes silent",
+    "straggler": "a rank is 30% slower",
+    "nonfinite": "a rank's loss becomes NaN",
+}

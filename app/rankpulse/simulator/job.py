@@ -1,0 +1,186 @@
+"""A simulated job: the report that each of its ranks would send at a given moment."""
+
+from __future__ import annotations
+
+import math
+import os
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+from rankpulse.diagnosis import readings
+from rankpulse.diagnosis.readings import GroupState, Operation, State, Thread
+from rankpulse.protocol import Step
+from rankpulse.simulator import stacks
+from rankpulse.simulator.execution import run_until_stuck
+from rankpulse.simulator.layout import GPUS_PER_HOST, Call, Layout
+
+STEP_SECONDS = 1.0
+_ADVISORIES = (None, "straggler", "nonfinite")
+_OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.50 GiB."
+
+
+@dataclass(frozen=True)
+class Scenario:
+    layout: Layout
+    name: str = "simulated"
+    fault: str | None = None
+    culprit: int = 0
+    after: float = 10.0
+    blocking_wait: bool = False
+    run_ahead: int = 4  # How many calls the CPU enqueues beyond the oldest unfinished one.
+    position: int = 0  # Before which of its step's calls the culprit stops.
+
+
+class SimulatedJob:
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario, self.run = scenario, os.urandom(8).hex()
+        layout, culprit = scenario.layout, scenario.culprit
+        self._groups = [layout.groups(rank) for rank in range(layout.size)]
+        self._programs = [layout.step(rank) for rank in range(layout.size)]
+        self.stopped = {culprit}
+        if scenario.fault == "lost":
+            host = culprit - culprit % GPUS_PER_HOST
+            self.stopped = set(range(host, min(host + GPUS_PER_HOST, layout.size)))
+        self._position = self._fault_position()
+        if scenario.fault == "desync":
+            program = self._programs[culprit]
+            program[self._position] = program[self._position]._replace(op="BROADCAST")
+        # A stuck device lets the others finish the operation, and only then holds them up.
+        stop = self._position + (scenario.fault == "device")
+        self._finished = run_until_stuck(
+            self._programs,
+            self._groups,
+            lambda rank, at: scenario.fault == "desync" or rank not in self.stopped or at < stop,
+        )
+        if scenario.fault == "device":
+            self._finished[culprit] = self._position
+
+    def identity(self, rank: int) -> readings.Identity:
+        return readings.Identity(
+            job=readings.JobIdentity(self.scenario.name, self.run, "simulator", simulated=True),
+            world=readings.WorldIdentity(self.run, self.scenario.layout.size),
+            rank=rank,
+            host=f"sim-{rank // GPUS_PER_HOST:04d}",
+            pid=4000 + rank % GPUS_PER_HOST,
+            device=f"cuda:{rank % GPUS_PER_HOST}",
+            witnessed=True,
+            groups=list(self._groups[rank].values()),
+        )
+
+    def step_at(self, elapsed: float) -> int:
+        if self.scenario.fault not in _ADVISORIES:
+            elapsed = min(elapsed, self.scenario.after)
+        return int(elapsed / STEP_SECONDS)
+
+    def step_record(self, rank: int, step: int) -> Step:
+        noise = random.Random(step * 1_000_003 + rank)
+        loss = 2 + 9 / math.sqrt(step + 1) + noise.gauss(0, 0.04)
+        broken = self._first_nan(rank)
+        return Step(
+            index=step,
+            step=step,
+            metrics={
+                "loss": "NaN" if broken is not None and step >= broken else loss,
+                "grad_norm": 0.6 + 3 / (step + 1) + random.Random(step).expovariate(12),
+                "step_time": STEP_SECONDS + noise.gauss(0, 0.01),
+            },
+        )
+
+    def state(self, rank: int, elapsed: float, asked: bool) -> tuple[State, list[Thread]] | None:
+        """None when the rank is silent. `asked` is whether the server wants operations read."""
+        scenario, step = self.scenario, self.step_at(elapsed)
+        state = State(step=step, step_time=STEP_SECONDS)
+        still = elapsed - scenario.after
+        if scenario.fault in _ADVISORIES or still < 0:
+            state.groups = self._group_states(rank, step, 0, 0, 0, asked)
+            self._add_advisories(state, rank, still)
+            return state, []
+        if scenario.fault == "lost" and rank in self.stopped:
+            return None
+        finished, program = self._finished[rank], self._programs[rank]
+        absent = rank in self.stopped and scenario.fault not in ("desync", "comm_hang", "device")
+        ahead = 1 if scenario.blocking_wait else 1 + scenario.run_ahead
+        issued = finished if absent else min(finished + ahead, len(program))
+        state.groups = self._group_states(rank, step, finished, issued, still, asked)
+        state.still = state.motionless = still
+        if absent:
+            return state, self._culprit(state, still)
+        state.activity = "busy"  # A rank that waits for NCCL spins.
+        state.in_collective = scenario.blocking_wait
+        if scenario.fault == "desync" and rank == scenario.culprit:
+            return state, stacks.STRAY
+        return state, stacks.BLOCKING if scenario.blocking_wait else stacks.RUNNING_AHEAD
+
+    def _fault_position(self) -> int:
+        scenario = self.scenario
+        program, groups = self._programs[scenario.culprit], self._groups[scenario.culprit]
+        shared = [
+            position
+            for position, call in enumerate(program)
+            if call.peer is None and call.op != "COALESCED" and groups[call.group].size > 1
+        ]
+        if scenario.fault == "device":  # The step's last call would leave nobody waiting.
+            shared = shared[:-1] or shared
+        if scenario.fault in ("desync", "comm_hang", "device") and shared:
+            return shared[scenario.position % len(shared)]
+        return scenario.position % len(program)
+
+    def _culprit(self, state: State, still: float) -> list[Thread]:
+        fault = self.scenario.fault
+        state.activity = "blocked"
+        if fault == "gil":
+            state.frozen = readings.Freeze("gil", still, stack_taken=True)
+            state.still = state.motionless = 0
+        elif fault == "crash":
+            state.exit = readings.Exit(signal="SIGBUS", stack_taken=True)
+        elif fault == "oom":
+            state.exit = readings.Exit(error=_OUT_OF_MEMORY, stack_taken=True)
+        if fault in ("gil", "oom"):
+            return stacks.COMPUTING
+        state.phase = "data loading" if fault == "stall" else "checkpoint save"
+        state.phase_for = still
+        return stacks.LOADING if fault == "stall" else stacks.SAVING
+
+    def _first_nan(self, rank: int) -> int | None:
+        if self.scenario.fault != "nonfinite":
+            return None
+        return int(self.scenario.after / STEP_SECONDS) + 1 + (rank != self.scenario.culprit)
+
+    def _add_advisories(self, state: State, rank: int, since_fault: float) -> None:
+        step, broken = state.step or 0, self._first_nan(rank)
+        state.finite = {"loss": readings.Finiteness(step)}
+        if broken is not None and step >= broken:
+            state.finite = {"loss": readings.Finiteness(step, broken, "NaN")}
+        if self.scenario.fault == "straggler" and since_fault >= 0:
+            state.waiting = readings.Waiting([0.08 if rank == self.scenario.culprit else 0.31] * 4)
+
+    def _group_states(
+        self, rank: int, step: int, finished: int, issued: int, still: float, asked: bool
+    ) -> list[GroupState]:
+        program, blind = self._programs[rank], self.scenario.blocking_wait
+        counts = Counter((call.group, call.peer is not None) for call in program)
+        counts = Counter({key: count * step for key, count in counts.items()})
+        entries: dict[str, list[Operation]] = {}
+        for position, call in enumerate(program[:issued]):
+            counts[call.group, call.peer is not None] += 1
+            entry = _operation(call, counts[call.group, call.peer is not None])
+            entry.issued, entry.done = position, position < finished
+            entries.setdefault(call.group, []).append(entry)
+        states = []
+        for kind, group in self._groups[rank].items():
+            state = GroupState(group.key, counts[kind, False], still=still, blind=blind)
+            unfinished = [entry for entry in entries.get(kind, ()) if not entry.done]
+            if unfinished and still >= 1 and not blind:
+                state.pending = unfinished[0] if asked else Operation()
+            if asked and not blind and issued > finished:
+                state.recent = tuple(entry for entry in entries.get(kind, ()) if not entry.p2p)
+            states.append(state)
+        return states
+
+
+def _operation(call: Call, seq: int) -> Operation:
+    if call.peer is None:
+        return Operation(call.op, seq, elements=1 << 24, dtype="BFloat16")
+    to, source = ((call.peer,), ()) if call.source is None else ((), (call.peer,))
+    return Operation(call.op, seq, p2p=True, to=to, source=source)

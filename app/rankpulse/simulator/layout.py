@@ -1,0 +1,100 @@
+"""A job laid out as Megatron lays one out: its groups, and what each rank issues in a step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from rankpulse.agent.ranges import as_ranges
+from rankpulse.diagnosis.readings import Group
+
+GPUS_PER_HOST = 8
+
+
+class Call(NamedTuple):
+    group: str  # A key of `Layout.groups`.
+    op: str
+    to: int | None = None
+    source: int | None = None
+
+    @property
+    def peer(self) -> int | None:
+        return self.source if self.to is None else self.to
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int
+    pipeline: int
+    data: int
+
+    @staticmethod
+    def of(size: int) -> Layout:
+        tensor = next(n for n in (8, 4, 2, 1) if n == 1 or (size % n == 0 and size >= 2 * n))
+        rest = size // tensor
+        pipeline = next(n for n in (4, 2, 1) if n == 1 or (rest % n == 0 and rest >= 2 * n))
+        return Layout(tensor, pipeline, rest // pipeline)
+
+    @property
+    def size(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    def groups(self, rank: int) -> dict[str, Group]:
+        stage = self.tensor * self.data
+        lane, first = rank % stage, rank - rank % stage
+        block, replica = rank - rank % self.tensor, first + rank % self.tensor
+        tensor = (range(block, block + self.tensor),)
+        data = (range(replica, first + stage, self.tensor),)
+        starts = range(block % stage, self.size, stage)
+        members = {
+            "default_pg": (range(self.size),),
+            "TENSOR_MODEL_PARALLEL_GROUP": tensor,
+            "PIPELINE_MODEL_PARALLEL_GROUP": (range(lane, self.size, stage),),
+            "DATA_PARALLEL_GROUP": data,
+            "DATA_PARALLEL_GROUP_WITH_CP": data,
+            "DATA_PARALLEL_GROUP_GLOO": data,
+            "CONTEXT_PARALLEL_GROUP": (range(rank, rank + 1),),
+            "MODEL_PARALLEL_GROUP": tuple(range(start, start + self.tensor) for start in starts),
+            "TENSOR_AND_DATA_PARALLEL_GROUP": (range(first, first + stage),),
+            "TENSOR_AND_CONTEXT_PARALLEL_GROUP": tensor,
+            "EXPERT_TENSOR_PARALLEL_GROUP": tensor,
+            "EXPERT_DATA_PARALLEL_GROUP": data,
+        }
+        return {
+            kind: _group(kind, position * self.size + ranges[0].start, ranges)
+            for position, (kind, ranges) in enumerate(members.items())
+        }
+
+    def step(self, rank: int) -> list[Call]:
+        stage, pipe = self.tensor * self.data, "PIPELINE_MODEL_PARALLEL_GROUP"
+        before = [rank - stage] if rank >= stage else []
+        after = [rank + stage] if rank + stage < self.size else []
+        return [
+            # `batch_isend_irecv` forwards, and plain calls backwards.
+            *(Call(pipe, "COALESCED", source=peer) for peer in before),
+            Call("TENSOR_MODEL_PARALLEL_GROUP", "_ALLGATHER_BASE"),
+            Call("TENSOR_MODEL_PARALLEL_GROUP", "_REDUCE_SCATTER_BASE"),
+            *(Call(pipe, "COALESCED", to=peer) for peer in after),
+            *(Call(pipe, "RECV", source=peer) for peer in after),
+            Call("TENSOR_MODEL_PARALLEL_GROUP", "ALLREDUCE"),
+            *(Call(pipe, "SEND", to=peer) for peer in before),
+            Call("DATA_PARALLEL_GROUP_WITH_CP", "COALESCED"),
+            Call("MODEL_PARALLEL_GROUP", "ALLREDUCE"),
+            Call("DATA_PARALLEL_GROUP_WITH_CP", "_ALLGATHER_BASE"),
+            Call("default_pg", "ALLREDUCE"),
+        ]
+
+
+@cache
+def _group(kind: str, name: int, ranges: tuple[range, ...]) -> Group:
+    backend = "gloo" if kind.endswith("GLOO") else "nccl"
+    runs = as_ranges(rank for run in ranges for rank in run)
+    return Group(
+        key=f"{backend}:{name}",
+        name=str(name),
+        description=kind,
+        backend=backend,
+        members=[(start, stop, stride) for start, stop, stride in runs],
+        timeout=600,
+    )

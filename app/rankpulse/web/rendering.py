@@ -1,0 +1,83 @@
+"""The template environment, and the headers that every page gets."""
+
+from __future__ import annotations
+
+import re
+import time
+from itertools import groupby
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from rankpulse import __version__, bundled
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.readings import Frame
+
+KINDS = {
+    "stall": "Stall",
+    "desync": "Desync",
+    "crash": "Crash",
+    "oom": "Out of memory",
+    "lost": "Lost",
+    "comm_hang": "Communication hang",
+    "init_hang": "Start-up hang",
+    "straggler": "Straggler",
+    "nonfinite": "Not finite",
+    "timeout_mismatch": "Timeout mismatch",
+    "hardware": "Hardware",
+}
+_HEADERS = {
+    # Plotly styles its charts inline.
+    "Content-Security-Policy": (
+        "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
+        "base-uri 'none'; form-action 'self'; object-src 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def _with_code(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def _frame_runs(stack: list[Frame]) -> list[tuple[bool, list[Frame]]]:
+    """Runs of frames, innermost first, each marked as library code or not."""
+    return [(library, list(run)) for library, run in groupby(reversed(stack), wording.is_library)]
+
+
+def _pace(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:,.1f} s"
+
+
+_templates = Environment(
+    loader=FileSystemLoader(bundled.folder("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters.update(
+    duration=wording.duration,
+    spans=wording.spans,
+    counted=wording.count,
+    own_frame=wording.own_frame,
+    frame_runs=_frame_runs,
+    with_code=_with_code,
+    pace=_pace,
+    kind=KINDS.get,
+)
+
+
+def render(request: Request, template: str, status: int = 200, **context: Any) -> HTMLResponse:
+    # Relative addresses work under any path prefix that a reverse proxy adds.
+    root = "../" * (request.url.path.count("/") - 1) or "./"
+    page = _templates.get_template(template).render(
+        root=root, now=time.time(), version=__version__, **context
+    )
+    return HTMLResponse(page, status, _HEADERS)
