@@ -82,6 +82,15 @@ def capture() -> None:
                 _share_stdio_buffer()
 
 
+def share(role: str, descriptor: int) -> None:
+    """Hand over a descriptor, for the witness to hold too."""
+    global version
+    if role in files:
+        os.close(files[role])
+    files[role] = descriptor
+    version += 1
+
+
 def release() -> None:
     """With no witness to pass text on, the user's own destination must have it."""
     global _holding

@@ -16,6 +16,7 @@ from rankpulse.agent.activity import Activity
 from rankpulse.agent.collectives import Collectives
 from rankpulse.agent.group import STILL_AFTER
 from rankpulse.agent.outbox import Outbox
+from rankpulse.agent.position import Position
 from rankpulse.agent.route import Route
 from rankpulse.agent.steps import Steps
 from rankpulse.agent.uplink import Receipt
@@ -54,6 +55,9 @@ class Rank:
         self._interval, self._slot = 1.0, -1
         self._asked = self._still = False
         fault_output.capture()
+        if fault_output.files:
+            self.steps.position = Position()
+            fault_output.share("position", self.steps.position.descriptor)
         self._thread = threading.Thread(target=self._run, name="rankpulse", daemon=True)
         self._thread.start()
 
@@ -144,6 +148,9 @@ class Rank:
         progress = self._stage, steps, collectives and collectives.moved_at
         if progress != self._progress:
             self._progress, self._moved_at = progress, self._now
+            if collectives and self.steps.position:
+                numbers = {group.key: group.seq_estimate for group in collectives.groups}
+                self.steps.position.note_sequence_numbers(numbers)
 
     def _read_entries(self) -> bool:
         with self._torch_lock:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rankpulse.agent import tensors
 from rankpulse.agent.finiteness import Finiteness, wire_number
+from rankpulse.agent.position import Position
 
 MAX_BUFFERED = 4096
 MAX_PER_REPORT = 500
@@ -30,6 +31,7 @@ class Steps:
         self.boundaries = 0
         self.dropped = 0
         self.finiteness = Finiteness()
+        self.position: Position | None = None
         self.problems: dict[str, str] = {}
         self._fresh: deque[Record] = deque(maxlen=MAX_BUFFERED)
         self._arriving: deque[tuple[int, str, tensors.Arriving]] = deque(maxlen=_MAX_ARRIVING)
@@ -106,6 +108,8 @@ class Steps:
             self._last = step, now
             self.boundaries += 1
         self.current = step
+        if self.position:
+            self.position.note_step(step)
         self._add(step, metrics)
 
     def _add(self, step: int, metrics: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from rankpulse.agent import procfs, stacks
+from rankpulse.agent import position, procfs, stacks
 
 _TAIL_BYTES = 1 << 17
 _FATAL = "Fatal Python error: "
@@ -46,6 +46,10 @@ class Remains:
     def fault_is_written(self) -> bool:
         before, self._fault_size = self._fault_size, self._size("fault")
         return 0 < before == self._fault_size
+
+    def latest(self, state: dict[str, Any]) -> dict[str, Any]:
+        shared = self._files.get("position")
+        return {} if shared is None else position.brought_up_to_date(state, shared)
 
     def examine(self, wait_status: int | None) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The report's `exit`, and the stacks at death."""

@@ -121,7 +121,7 @@ class Watched:
         assert self._report is not None
         report = {**self._report, "identity": self._identity}
         report["clock"] = max(round(time.monotonic(), 3), report["clock"] + 0.001)
-        report["state"] = {**report["state"], **state}
+        report["state"] = {**report["state"], **self._remains.latest(report["state"]), **state}
         if threads:
             report["stacks"] = threads
             frames = ((frame["file"], frame["function"]) for frame in threads[0]["frames"])

@@ -1,0 +1,43 @@
+"""A rank's step and sequence numbers in shared memory: its last report can be a second old."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import struct
+from typing import Any
+
+_BYTES = 1 << 15
+_STEP = struct.Struct("q")  # One more than the step, so that zero means none.
+
+
+class Position:
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("rankpulse-position")
+        os.write(self.descriptor, bytes(_BYTES))
+        self._memory = mmap.mmap(self.descriptor, _BYTES)
+
+    def note_step(self, step: int) -> None:
+        _STEP.pack_into(self._memory, 0, step + 1)
+
+    def note_sequence_numbers(self, numbers: dict[str, int]) -> None:
+        text = json.dumps(numbers).encode() + b"\0"
+        self._memory[_STEP.size : _STEP.size + len(text)] = text
+
+
+def brought_up_to_date(state: dict[str, Any], descriptor: int) -> dict[str, Any]:
+    """The parts of a reported state that the shared memory knows better."""
+    memory = os.pread(descriptor, _BYTES, 0)
+    (step,) = _STEP.unpack_from(memory)
+    try:
+        numbers = json.loads(memory[_STEP.size :].partition(b"\0")[0])
+    except ValueError:  # Never written, or the rank died while writing.
+        numbers = {}
+    groups = [
+        {"key": group["key"], "seq": seq, "exact": False}
+        if (seq := numbers.get(group["key"], 0)) > group["seq"]
+        else group
+        for group in state.get("groups", ())
+    ]
+    return {"step": step - 1 if step else state.get("step"), "groups": groups}

@@ -1,0 +1,31 @@
+services:
+  rankpulse:
+    build: .
+    restart: unless-stopped
+    environment:
+      RANKPULSE_DB: postgresql://rankpulse@postgres/rankpulse
+      PGPASSWORD: ${POSTGRES_PASSWORD:-rankpulse}
+    ports:
+      # The server has no sign-in. Set RANKPULSE_PUBLISH=0.0.0.0 only on a network that you trust.
+      - "${RANKPULSE_PUBLISH:-127.0.0.1}:8600:8600"
+    depends_on:
+      postgres:
+        condition: service_healthy
+
+  postgres:
+    image: postgres:15
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: rankpulse
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-rankpulse}
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP: while it first initialises, Postgres answers only on its socket.
+      test: ["CMD", "pg_isready", "--host=127.0.0.1", "--username=rankpulse"]
+      interval: 5s
+      timeout: 3s
+      retries: 12
+
+volumes:
+  postgres:

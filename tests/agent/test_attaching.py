@@ -1,0 +1,168 @@
+import ast
+import http.server
+import os
+import pty
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from tests.support.processes import RANKPULSE, ROOT, free_port, wait_for
+from tests.support.server import Server
+
+RUN = [*RANKPULSE, "run", "--server=http://127.0.0.1:9", "--"]
+STEPS = "for n in range(30):\n    rankpulse.step(n, loss=1 / (n + 1))\n    time.sleep(0.05)\n"
+
+
+def test_run_passes_on_the_exit_code(processes):
+    assert processes.start([*RUN, "sh", "-c", "exit 42"]).wait(30) == 42
+
+
+def test_run_passes_on_signals_and_their_default_actions(processes):
+    process = processes.start([*RUN, "sh", "-c", "touch ready; exec sleep 600"])
+    wait_for((processes.folder / "ready").exists, "the command")
+
+    process.send_signal(signal.SIGPIPE)
+
+    assert process.wait(30) == -signal.SIGPIPE
+
+
+def test_run_passes_on_the_terminal(processes):
+    ours, theirs = pty.openpty()
+    script = "test -t 0 && test -t 1 && read word && test $word = hello"
+    process = processes.start([*RUN, "sh", "-c", script], stdin=theirs, stdout=theirs)
+    os.write(ours, b"hello\n")
+
+    assert process.wait(30) == 0
+
+
+def test_run_names_a_command_that_does_not_exist(processes):
+    process = processes.start([*RUN, "torchrum"])
+
+    assert process.wait(30) == 127
+    assert "cannot run torchrum" in process.log.read_text()
+
+
+def test_run_keeps_the_users_sitecustomize(processes):
+    (processes.folder / "sitecustomize.py").write_text("import builtins; builtins.MINE = 5")
+    command = [*RUN, sys.executable, "-c", "raise SystemExit(MINE)"]
+
+    assert processes.start(command, {"PYTHONPATH": str(processes.folder)}).wait(30) == 5
+
+
+def test_a_process_that_is_no_rank_gets_no_thread_and_no_torch(processes):
+    code = "import sys, threading; print(threading.active_count(), 'torch' in sys.modules)"
+    process = processes.start([*RUN, sys.executable, "-c", code])
+
+    process.wait(30)
+    assert process.log.read_text() == "1 False\n"
+
+
+def test_the_calls_do_nothing_without_a_server(processes):
+    code = (
+        "import rankpulse, threading\nrankpulse.start()\n"
+        "with rankpulse.phase('x'): rankpulse.step(1, loss=object())\nprint(threading.active_count())"
+    )
+    process = processes.start([sys.executable, "-c", code])
+
+    process.wait(30)
+    assert process.log.read_text() == "1\n"
+
+
+def test_the_agent_imports_only_the_standard_library():
+    imported = set()
+    for path in (ROOT / "app/rankpulse/agent").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+
+    assert imported - set(sys.stdlib_module_names) == {"rankpulse"}
+
+
+def test_a_ranks_child_process_is_not_a_rank(server, start_rank):
+    code = """
+    import subprocess
+    subprocess.run([sys.executable, "-c", "import rankpulse; rankpulse.step(9, loss=1.0); 1 / 0"])
+    rankpulse.step(1, loss=2.0)
+    """
+    assert start_rank(server.url, code).wait(30) == 0
+
+    server.wait_for_state("finished")
+    assert [step["step"] for step in server.steps(0)] == [1]
+
+
+@pytest.mark.parametrize("witness", ["0", "1"])
+def test_metrics_arrive_intact_and_unreadable_ones_are_named(server, start_rank, witness):
+    code = """
+    rankpulse.step(5, a=float("nan"), b=float("inf"), c=-float("inf"), d=3, n=1e-320, e="text")
+    with rankpulse.phase("rollout"):
+        until("end")
+    """
+    process = start_rank(server.url, code, env={"RANKPULSE_WITNESS": witness})
+
+    wait_for(lambda: server.jobs() and server.steps(0), "the step")
+    expected = {"a": "NaN", "b": "Infinity", "c": "-Infinity", "d": 3.0, "n": 1e-320}
+    assert server.steps(0)[0]["metrics"] == expected
+    wait_for(lambda: "The metric e is left out: it is not a number" in server.page(), "the gap")
+    assert process.poll() is None
+
+
+@pytest.fixture(params=["down", "silent", "garbage", "error", "not a URL"])
+def bad_server(request):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200 if request.param == "garbage" else 500)
+            self.end_headers()
+            self.wfile.write(b'{"receipts": [7], "interval": "soon"}')
+
+        def log_message(self, *args):
+            pass
+
+    if request.param in ("down", "not a URL"):
+        yield f"http://127.0.0.1:{free_port()}" if request.param == "down" else "ftp://[oops"
+    elif request.param == "silent":
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    else:
+        with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            yield f"http://127.0.0.1:{server.server_port}"
+            server.shutdown()
+
+
+@pytest.mark.parametrize("witness", ["0", "1"])
+def test_a_bad_server_costs_the_job_one_line(start_rank, bad_server, witness):
+    options = {
+        "env": {"RANKPULSE_WITNESS": witness, "RANKPULSE_DEBUG": ""},
+        "stderr": subprocess.PIPE,
+    }
+    ranks = [start_rank(bad_server, STEPS, number, 2, **options) for number in range(2)]
+
+    lines = b"".join(rank.communicate(timeout=60)[1] for rank in ranks).decode().splitlines()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert len(lines) == 1
+    assert lines[0].startswith("rankpulse: cannot report to ")
+
+
+def test_steps_are_resent_when_the_server_comes_up(processes, start_rank):
+    port = free_port()
+    rank = start_rank(f"http://127.0.0.1:{port}", STEPS + "open('stepped', 'w')\nuntil('never')")
+    wait_for(lambda: rank.log.read_text() and (processes.folder / "stepped").exists(), "a warning")
+
+    server = Server(processes, port=port)
+
+    wait_for(lambda: server.jobs() and len(server.steps(0)) >= 30, "the backlog")
+    assert [step["step"] for step in server.steps(0)] == list(range(30))
+
+
+def test_proxy_variables_are_ignored(server, start_rank):
+    proxy = f"http://127.0.0.1:{free_port()}"
+    start_rank(server.url, "pass", env={"http_proxy": proxy, "HTTP_PROXY": proxy, "no_proxy": ""})
+
+    server.wait_for_state("finished")

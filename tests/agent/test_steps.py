@@ -1,0 +1,136 @@
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from rankpulse.agent import phases
+from rankpulse.agent.finiteness import Finiteness
+from rankpulse.agent.outbox import Outbox
+from rankpulse.agent.steps import MAX_BUFFERED, MAX_METRIC_NAMES, Steps
+
+
+class GpuTensor:
+    """Stands in for a CUDA tensor, and fails on anything that would wait for the device."""
+
+    device = SimpleNamespace(type="cuda")
+
+    def __init__(self, value):
+        self._value = value
+
+    def numel(self):
+        return 1
+
+    def is_complex(self):
+        return False
+
+    def detach(self):
+        return self
+
+    def to(self, device, non_blocking=False):
+        assert non_blocking
+        return self._value
+
+
+class Optimizer:
+    pass
+
+
+def test_a_device_tensor_is_reported_once_its_copy_has_arrived(monkeypatch):
+    arrived = []
+    cuda = SimpleNamespace(
+        Event=lambda: SimpleNamespace(record=lambda stream: None, query=lambda: arrived),
+        current_stream=lambda device: None,
+        is_initialized=lambda: True,
+        is_current_stream_capturing=lambda: False,
+    )
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    steps = Steps()
+
+    steps.record(1, {"loss": GpuTensor(0.25)})
+    assert steps.unsent() == []
+    arrived.append(True)
+    steps.record(2, {})
+
+    assert steps.unsent()[0] == {"index": 0, "step": 1, "metrics": {"loss": 0.25}}
+
+
+def test_the_buffer_is_bounded_and_counts_what_it_drops():
+    steps = Steps()
+    for step in range(2 * MAX_BUFFERED + 5):
+        steps.record(step, {"loss": 1.0})
+        if step == MAX_BUFFERED + 2:
+            steps.unsent()
+
+    assert steps.unsent()[0]["step"] == steps.dropped == MAX_BUFFERED + 5
+
+
+def test_metric_names_are_limited():
+    steps = Steps()
+    steps.record(1, {f"metric{number}": 1.0 for number in range(500)})
+
+    assert len(steps.unsent()[0]["metrics"]) == MAX_METRIC_NAMES - 1
+    assert "64 names" in str(steps.problems)
+
+
+def test_a_job_with_two_optimizers_counts_one_step_for_both():
+    steps, optimizers = Steps(), [Optimizer(), Optimizer()]
+    for optimizer in optimizers * 50:
+        steps.record_optimizer_step(optimizer)
+
+    assert steps.current == 50
+
+
+def test_parts_of_a_report_are_repeated_until_confirmed():
+    steps = Steps()
+    outbox = Outbox(steps, 0)
+    steps.record(1, {"loss": 1.0})
+
+    def send(wants=None):
+        report = json.loads(outbox.report({}, identity={"rank": 0}))
+        if wants is not None:
+            outbox.settle({"clock": report["clock"], "wants": wants, "error": None})
+        return "identity" in report, len(report["steps"])
+
+    assert [send(), send([]), send(["identity"]), send([]), send([])] == [
+        (True, 1),
+        (True, 1),
+        (False, 0),
+        (True, 0),
+        (False, 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("scaled", "overflows", "first_bad"), [(False, 1, 1), (True, 16, None), (True, 30, 1)]
+)
+def test_a_loss_scalers_routine_overflows_are_ignored(scaled, overflows, first_bad):
+    finiteness = Finiteness()
+    finiteness.loss_is_scaled = scaled
+    for step, norm in enumerate([1.0, *[float("inf")] * overflows, 1.0] * 3):
+        finiteness.note("grad_norm", step, norm)
+
+    assert finiteness.reading["grad_norm"].get("first_bad") == first_bad
+
+
+@pytest.mark.parametrize(
+    ("stack", "phase"),
+    [
+        ([("t.py", "save_pretrained")], "checkpoint save"),
+        ([("t.py", "main"), ("torch/serialization.py", "save")], "checkpoint save"),
+        ([("megatron/core/dist_checkpointing/serialization.py", "load")], "checkpoint load"),
+        (
+            [("trainer.py", "evaluate"), ("torch/utils/data/dataloader.py", "__next__")],
+            "evaluation",
+        ),
+        (
+            [("torch/utils/data/dataloader.py", "__next__"), ("torch/serialization.py", "load")],
+            "data loading",
+        ),
+        ([("torch/_dynamo/convert_frame.py", "_compile")], "compilation"),
+        ([("torch/_dynamo/eval_frame.py", "compile_wrapper"), ("re.py", "_compile")], None),
+        ([("t.py", "save_for_backward"), ("PIL/Image.py", "save")], None),
+    ],
+)
+def test_a_phase_is_recognised_from_the_stack(stack, phase):
+    assert phases.recognise(stack) == phase

@@ -1,0 +1,68 @@
+import pytest
+
+from rankpulse.diagnosis.engine import diagnose
+from rankpulse.diagnosis.readings import Exit
+from tests.support.worlds import NOW, at, failure, rank, waits, world
+
+SEGFAULT, TERM, KILL = (Exit(signal=name) for name in ("SIGSEGV", "SIGTERM", "SIGKILL"))
+CLEAN = Exit(code=0)
+CLOSED = Exit(error="RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer")
+WATCHDOG = Exit(signal="SIGABRT", output="what(): Watchdog caught collective operation timeout")
+CUDA_ABORT = Exit(
+    signal="SIGABRT", output="watchdog thread terminated: CUDA error: illegal address"
+)
+WRONG_SIZE = Exit(signal="SIGABRT", output="what(): op.preamble.length <= op.nbytes. 32 vs 16")
+INTERRUPT = Exit(error="KeyboardInterrupt")
+ALIVE = None
+
+
+def after(*ends, **fields):
+    """Each end is an Exit and the seconds into the event at which it came."""
+    ranks = [
+        rank(n, at("g", 4), host="one", still=0, exit=end, age=40 - at_second if end else 0)
+        for n, (end, at_second) in enumerate(ends)
+    ]
+    return diagnose(world(ranks, **fields), NOW)
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected", "state"),
+    [
+        ([(CLOSED, 0), (SEGFAULT, 0.3), (TERM, 0.4)], ("crash", [1]), "failed"),
+        ([(TERM, 0.1), (KILL, 0), (KILL, 30)], ("crash", [1]), "failed"),
+        ([(Exit(), 0), (CLOSED, 0.1)], ("crash", [0]), "failed"),
+        ([(Exit(signal="SIGKILL", host_oom=True), 0), (TERM, 0.1)], ("oom", [0]), "failed"),
+        ([(CUDA_ABORT, 0), (WATCHDOG, 20)], ("crash", [0]), "failed"),
+        ([(SEGFAULT, 0), (SEGFAULT, 0.2), (TERM, 0.3)], ("crash", [0, 1]), "failed"),
+        ([(SEGFAULT, 0), (Exit(error="ValueError: late"), 9)], ("crash", [0]), "failed"),
+        ([(WRONG_SIZE, 0), (CLOSED, 0.1), (TERM, 0.2)], ("desync", []), "failed"),
+        ([(CLEAN, 0), (CLOSED, 0.1), (TERM, 0.4)], ("crash", [0]), "failed"),
+        ([(CLEAN, 0), (CLEAN, 0), (CLOSED, 0.1)], ("desync", [2]), "failed"),
+        ([(CLOSED, 0), (CLOSED, 0.1)], ("comm_hang", []), "failed"),
+        ([(TERM, 0), (CLOSED, 0.1)], ("crash", [0]), "failed"),
+        ([(TERM, 0), (TERM, 0.01), (KILL, 30)], None, "cancelled"),
+        ([(INTERRUPT, 0), (CLOSED, 0.1)], None, "cancelled"),
+        ([(KILL, 0), (KILL, 0.01)], None, "cancelled"),
+        ([(CLEAN, 0), (CLEAN, 20)], None, "finished"),
+        ([(CLEAN, 0), (ALIVE, 0)], None, "running"),
+    ],
+)
+def test_the_first_death_is_the_cause(ends, expected, state):
+    found = after(*ends)
+
+    assert (found.failure and (found.failure.kind, found.failure.culprits)) == expected
+    assert found.state == state
+
+
+def test_a_watchdog_abort_joins_the_stall_before_it():
+    stall = failure(world([rank(0, waits("g", 5)), rank(1, at("g", 4))]))
+
+    found = after((WATCHDOG, 0), (TERM, 0.1), standing=stall)
+
+    assert (found.failure.kind, found.failure.culprits) == ("stall", [1])
+    assert "Fallout: rank 0 timed out" in str(found.failure.evidence)
+    assert not found.recovered
+
+
+def test_a_kill_with_no_status_is_not_guessed_at():
+    assert "killed, signal unknown" in after((Exit(), 0), (ALIVE, 0)).failure.summary

@@ -1,0 +1,15 @@
+#!/bin/sh
+# Installs the programs that some tests need, where that takes no password.
+missing=""
+command -v chromium >/dev/null || command -v google-chrome >/dev/null || missing="chromium"
+command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 ||
+    missing="$missing postgresql"
+command -v cc >/dev/null || missing="$missing gcc"
+[ -z "$missing" ] && exit 0
+
+if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    export DEBIAN_FRONTEND=noninteractive
+    # shellcheck disable=SC2086
+    apt-get update -qq && apt-get install -y -qq $missing >/dev/null && exit 0
+fi
+echo "Not installed, so the tests that need them will be skipped: $missing"

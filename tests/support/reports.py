@@ -1,0 +1,27 @@
+"""Builds reports as JSON, the way any agent would."""
+
+
+def report(rank=0, clock=100.0, run="a", state=None, job=(), world=(), identity=(), **fields):
+    return {
+        "process": f"{run}-{rank}",
+        "clock": clock,
+        "state": state or {},
+        "identity": {
+            "job": {"name": "job", "launch": run, **dict(job)},
+            "world": {"rendezvous": "node:29500", "size": 2, **dict(world)},
+            "rank": rank,
+            "host": "node",
+            "pid": 100 + rank,
+            "groups": [{"key": "g", "name": "0", "members": [[0, 2, 1]], "timeout": 600}],
+            **dict(identity),
+        },
+        **fields,
+    }
+
+
+def post(client, *reports, **envelope):
+    return client.post("/api/v1/reports", json={"reports": reports, **envelope})
+
+
+def items(client, path, **query):
+    return client.get(f"/api/v1/{path}", params=query).raise_for_status().json()["items"]
