@@ -64,7 +64,8 @@ def test_a_process_that_is_no_rank_gets_no_thread_and_no_torch(processes):
 def test_the_calls_do_nothing_without_a_server(processes):
     code = (
         "import rankpulse, threading\nrankpulse.start()\n"
-        "with rankpulse.phase('x'): rankpulse.step(1, loss=object())\nprint(threading.active_count())"
+        "with rankpulse.phase('x'): rankpulse.step(1, loss=object())\n"
+        "print(threading.active_count())"
     )
     process = processes.start([sys.executable, "-c", code])
 
@@ -94,6 +95,36 @@ def test_a_ranks_child_process_is_not_a_rank(server, start_rank):
 
     server.wait_for_state("finished")
     assert [step["step"] for step in server.steps(0)] == [1]
+
+
+UNDISTURBED = {
+    "a signal that the job blocks and waits for": """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        os.kill(os.getpid(), signal.SIGUSR1)
+        signal.sigwait([signal.SIGUSR1])
+    """,
+    "a process that pickles itself": """
+        from multiprocessing.context import SpawnProcess
+        class Worker(SpawnProcess):
+            def helper(self): pass
+            def run(self):
+                inner = SpawnProcess(target=self.helper)
+                inner.start()
+                inner.join()
+                sys.exit(inner.exitcode)
+        if __name__ == "__main__":
+            (worker := Worker()).start()
+            worker.join()
+            sys.exit(worker.exitcode)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", UNDISTURBED)
+def test_the_agent_does_not_disturb(server, start_rank, name):
+    process = start_rank(server.url, UNDISTURBED[name])
+
+    assert process.wait(60) == 0, process.log.read_text()
 
 
 @pytest.mark.parametrize("witness", ["0", "1"])

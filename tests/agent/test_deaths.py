@@ -75,6 +75,19 @@ def test_the_users_faulthandler_still_prints(die, server, how, destination):
     assert "in doomed" in output
 
 
+def test_a_fault_is_read_from_a_handler_that_lists_no_threads(die, server):
+    die("ctypes.string_at(0)", before="faulthandler.enable(all_threads=False)")
+
+    assert "SIGSEGV in doomed" in server.wait_for_incident(kind="crash")["summary"]
+
+
+def test_an_exit_that_is_caught_is_no_death(die, server):
+    die("try: sys.exit(2)\nexcept SystemExit: pass")
+
+    server.wait_for_state("finished")
+    assert server.failures() == []
+
+
 def test_the_users_exception_hook_still_runs(die, server):
     process = die("1 / 0", before="sys.excepthook = lambda kind, *_: print('mine', kind.__name__)")
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from rankpulse.agent import recorders
+from rankpulse.agent import recorders, transfers
 from rankpulse.agent.collectives import Collectives
 from rankpulse.agent.ranges import as_ranges
 from rankpulse.agent.recorders import capture
@@ -97,7 +97,7 @@ class Torch:
             0,
         )
         c10d = SimpleNamespace(_world=SimpleNamespace(pg_group_ranks=self.groups))
-        self.collectives = Collectives(c10d, self, 0)
+        self.collectives = Collectives(c10d, self, 0, lambda group: True, 0)
         self.now = 0
 
     def group(self, members, name=None):
@@ -169,11 +169,13 @@ def test_sends_do_not_count_as_collectives_and_name_global_peers(torch):
     assert (state.pending.op, state.pending.seq, state.pending.source) == ("RECV", 51, (4,))
 
 
-def test_members_of_a_finished_batch_are_no_wait(legacy):
+def test_members_of_a_finished_batch_are_no_wait(legacy, monkeypatch):
+    monkeypatch.setattr(transfers, "pipelines", {"0"})
     pipeline = legacy.group([0, 8, 16])
     pipeline.batch("send 1->2", "recv 1<-0", done=True)
     pipeline.collective(done=False)
 
+    assert legacy.stand_still(asked=False)[0].blind  # Batch 1 and collective 1 look alike.
     assert legacy.stand_still()[0].pending.op == "ALLREDUCE"
 
 
@@ -254,6 +256,37 @@ def test_nccl2_marks_a_retired_transfer_as_unconfirmed():
     pending = torch.stand_still()[0].pending
 
     assert (pending.unconfirmed, pending.source) == (True, (8,))
+
+
+def test_an_nccl2_pipeline_whose_batches_never_complete_is_not_stuck(monkeypatch):
+    monkeypatch.setattr(transfers, "pipelines", {"0"})
+    torch = Torch("nccl2")
+    pipeline = torch.group([0, 8])
+    pipeline.transfer("send 0->1", done=True)
+    torch.stand_still()
+    for number in range(1, 30):
+        torch.status["0"]["last_enqueued_collective"] = str(number)
+        torch.collectives.poll(torch.now + number)
+
+    assert "pending" not in torch.collectives.reading(torch.now + 29, False)["groups"][0]
+    assert torch.collectives.waiting() == (False, False)
+
+
+def test_a_batch_of_collectives_absorbs_its_members_and_nothing_before_them(legacy):
+    group = legacy.group([0, 1])
+    group.transfer("send 0->1", done=True)
+    group.collectives += 1
+    for _ in range(2):
+        group.record("broadcast", False)
+    group.record("coalesced", True, sizes=(), seq=1)
+    group.collective(done=False)
+
+    (state,) = legacy.stand_still()
+
+    assert [(each.op, each.seq, each.done) for each in state.recent] == [
+        ("COALESCED", 1, True),
+        ("ALLREDUCE", 2, False),
+    ]
 
 
 def test_a_recorder_that_is_off_is_a_gap(torch):

@@ -13,6 +13,7 @@ CUDA_ABORT = Exit(
 )
 WRONG_SIZE = Exit(signal="SIGABRT", output="what(): op.preamble.length <= op.nbytes. 32 vs 16")
 INTERRUPT = Exit(error="KeyboardInterrupt")
+WORKER_TERMINATED = Exit(error="RuntimeError: DataLoader worker is killed by signal: Terminated")
 ALIVE = None
 
 
@@ -42,6 +43,8 @@ def after(*ends, **fields):
         ([(TERM, 0), (CLOSED, 0.1)], ("crash", [0]), "failed"),
         ([(TERM, 0), (TERM, 0.01), (KILL, 30)], None, "cancelled"),
         ([(INTERRUPT, 0), (CLOSED, 0.1)], None, "cancelled"),
+        ([(CLOSED, 0), (INTERRUPT, 0.02)], None, "cancelled"),
+        ([(WORKER_TERMINATED, 0), (TERM, 0.1)], None, "cancelled"),
         ([(KILL, 0), (KILL, 0.01)], None, "cancelled"),
         ([(CLEAN, 0), (CLEAN, 20)], None, "finished"),
         ([(CLEAN, 0), (ALIVE, 0)], None, "running"),
@@ -54,14 +57,28 @@ def test_the_first_death_is_the_cause(ends, expected, state):
     assert found.state == state
 
 
-def test_a_watchdog_abort_joins_the_stall_before_it():
+@pytest.mark.parametrize("abort", [WATCHDOG, Exit(signal="SIGABRT")])
+@pytest.mark.parametrize("launcher", [TERM, KILL])
+def test_a_watchdog_abort_joins_the_stall_before_it(abort, launcher):
     stall = failure(world([rank(0, waits("g", 5)), rank(1, at("g", 4))]))
 
-    found = after((WATCHDOG, 0), (TERM, 0.1), standing=stall)
+    stall.aborts_at = NOW - 41
+
+    found = after((abort, 0), (launcher, 0.1), standing=stall)
 
     assert (found.failure.kind, found.failure.culprits) == ("stall", [1])
     assert "Fallout: rank 0 timed out" in str(found.failure.evidence)
     assert not found.recovered
+
+
+def test_a_host_that_vanishes_is_the_cause_and_not_a_checkpoint_under_way():
+    saving = failure(world([rank(0, at("g", 4)), rank(1, waits("g", 5))]))
+    ranks = [rank(0, at("g", 4)), rank(1, exit=CLOSED, age=6), rank(2, age=6.5)]
+    ranks[2].identity.witnessed = True
+
+    verdict = failure(world(ranks, standing=saving))
+
+    assert (verdict.kind, verdict.culprits) == ("lost", [2])
 
 
 def test_a_kill_with_no_status_is_not_guessed_at():

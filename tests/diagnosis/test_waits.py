@@ -87,6 +87,46 @@ def test_a_rank_that_enqueued_behind_an_older_wait_is_a_victim():
     assert gist(world(ranks, group("dp", [0, 1]), group("tp", [1, 2]))) == ("stall", [2])
 
 
+def test_a_victim_is_not_named_as_the_chain_unwinds():
+    assert gist(stalled(60, unblocked_for=0.5)) == ("stall", [])
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"), [({"frozen": Freeze("gil", 8)}, "stall"), ({"age": 8}, "lost")]
+)
+def test_a_wait_that_a_frozen_or_silent_rank_last_reported_may_be_over(fields, kind):
+    assert gist(world([rank(0, waits("g", 5)), rank(1, waits("g", 4), **fields)])) == (kind, [1])
+
+
+def test_an_operation_that_training_runs_beside_is_no_wait():
+    saving = waits("g", 5)
+    saving.still = 400
+
+    assert (
+        gist(world([rank(0, saving, still=0, step_time=1), rank(1, at("g", 4), still=0)])) is None
+    )
+
+
+def test_a_rank_that_may_wait_unseen_for_another_is_not_named():
+    ranks = [rank(0), rank(1, at("g", 4), blocked=True), rank(2, waits("g", 5))]
+
+    assert gist(world(ranks, group("g", [1, 2]))) == ("stall", [])
+
+
+def test_a_long_checkpoint_does_not_page_as_it_ends():
+    history = diagnose(stalled(400, 1800, phase="checkpoint save"), NOW).history
+
+    assert failure(stalled(400, 1800, history, motionless=0)).severity == "warning"
+
+
+def test_a_suspension_during_a_stall_is_no_recovery():
+    snapshot = stalled()
+    snapshot.standing = failure(snapshot)
+    snapshot.standing.since -= 500
+
+    assert not diagnose(snapshot, NOW).recovered
+
+
 def test_several_culprits_share_one_verdict():
     assert gist(world([rank(0, waits("g", 5)), rank(1, at("g", 4)), rank(2, at("g", 4))])) == (
         "stall",
@@ -148,7 +188,7 @@ def test_a_silent_host_that_others_wait_for_is_lost():
 def test_ranks_that_are_slow_to_return_after_an_outage_are_not_lost():
     snapshot = stalled(60, age=59, history=History(heard_at=NOW - 59))
 
-    assert gist(snapshot) == ("stall", [])
+    assert gist(snapshot) is None
 
 
 @pytest.mark.parametrize(("listened", "expected"), [(5, None), (40, ("lost", []))])

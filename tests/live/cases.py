@@ -42,7 +42,12 @@ FAULTS = {
     "nan_then_crash": Case(2, "crash", [1], ("misaligned address", "NaN at step 12")),
     "never_joins": Case(2, "init_hang", [1], ("fetch_sample",)),
 }
-HEALTHY = {"healthy_ddp": 2, "healthy_accumulation_and_pipeline": 3, "healthy_uneven_inputs": 2}
+HEALTHY = {
+    "healthy_ddp": 2,
+    "healthy_accumulation_and_pipeline": 3,
+    "healthy_uneven_inputs": 2,
+    "healthy_with_a_foreign_group": 2,
+}
 
 
 def torchrun(ranks, *flags):

@@ -1,4 +1,4 @@
-"""Real PyTorch jobs on Gloo, healthy and not. Run one by name; `cases.py` has the right verdicts."""
+"""Real PyTorch jobs on Gloo, healthy and not. `cases.py` has the right verdict of each."""
 
 import ctypes
 import os
@@ -304,6 +304,18 @@ def healthy_accumulation_and_pipeline():
         if step == 80:
             dist.monitored_barrier()
         model.train(1)
+
+
+def healthy_with_a_foreign_group():
+    """As RL frameworks build one to send weights: its ranks are not this world's."""
+    from torch.distributed import distributed_c10d as c10d
+
+    rank, model = join(), Model()
+    if rank == 1:
+        arguments = 1, 0, [], "gloo", dist.HashStore(), "weights"
+        group, _ = c10d._new_process_group_helper(*arguments, timeout=timedelta(minutes=1))
+        c10d._world.pg_group_ranks[group] = {number: number for number in range(9)}
+    model.train(60)
 
 
 def healthy_uneven_inputs():

@@ -22,6 +22,7 @@ def test_a_rerun_at_the_same_address_is_another_job(client):
 
 
 def test_a_rerun_does_not_fill_the_empty_seat_of_a_dead_job(client):
+    client.app.state.monitor.listening_since -= 1000
     post(client, report(0, clock=100, run="a"), clock=400)
     post(client, report(1, run="b"))
 
@@ -59,6 +60,6 @@ def test_a_restart_that_outruns_the_verdict_still_records_the_crash(client):
         report(0, process="new"),
     )
 
-    (incident,) = wait_for(lambda: items(client, "jobs/1/incidents"), "the incident")
+    wait_for(lambda: any(i["resolved_at"] for i in items(client, "jobs/1/incidents")), "its end")
+    (incident,) = items(client, "jobs/1/incidents")
     assert (incident["kind"], incident["culprits"]) == ("crash", [0])
-    assert incident["resolved_at"] is not None

@@ -37,7 +37,7 @@ def rank(number, *groups, still=8.0, age=0.0, host=None, blocked=None, **fields)
     state = State(**{"still": still, "motionless": still, "groups": list(groups), **fields})
     identity = Identity(
         JobIdentity("job", "launch"),
-        WorldIdentity("world", 1024),
+        WorldIdentity("world", 4096),
         number,
         host or f"host{number}",
         1,

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rankpulse.agent.identity import Seat
     from rankpulse.agent.rank import Rank
 
-# Set by the process that a launcher started as a rank, so that its children know they are not.
+# Set by a rank, so that its children know they are not.
 CLAIM = "RANKPULSE_RANK_PID"
 
 attached = False
@@ -36,7 +36,6 @@ def attach() -> None:
         fault_output.follow_user_calls()
         exits.follow_child_processes()
         if CLAIM not in os.environ and (seat := identity.seat_from_launcher()):
-            os.environ[CLAIM] = str(os.getpid())
             take_seat(seat, "starting")
         torch_hooks.install()
 
@@ -47,6 +46,7 @@ def take_seat(seat: Seat, stage: str) -> Rank:
     from rankpulse.agent import exits
     from rankpulse.agent.rank import Rank
 
+    os.environ.setdefault(CLAIM, str(os.getpid()))
     if rank is not None and rank.seat != seat:
         rank.end({"code": 0})
         rank = None
@@ -64,7 +64,6 @@ def lone_rank() -> Rank | None:
     multiprocessing = sys.modules.get("multiprocessing")
     if _forked or CLAIM in os.environ or (multiprocessing and multiprocessing.parent_process()):
         return None
-    os.environ[CLAIM] = str(os.getpid())
     return take_seat(identity.lone_seat(), "running")
 
 

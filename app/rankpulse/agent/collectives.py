@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from rankpulse.agent import guard, recorders, transfers
@@ -56,12 +57,15 @@ class _Recorder:
 class Collectives:
     """Not thread-safe: the rank calls it under one lock, apart from `mark_step`."""
 
-    def __init__(self, c10d: Any, native: Any, now: float) -> None:
-        self._c10d, self._native = c10d, native
+    def __init__(
+        self, c10d: Any, native: Any, now: float, belongs: Callable[[Any], bool], since_ns: int
+    ) -> None:
+        """`belongs` tells whether a process group is part of the world begun at `since_ns`."""
+        self._c10d, self._native, self._belongs = c10d, native, belongs
+        self._since_ns = since_ns
         self.groups: list[Group] = []
         self.moved_at = now
         self._known: weakref.WeakKeyDictionary[Any, list[Group]] = weakref.WeakKeyDictionary()
-        self._twins: Counter[str] = Counter()
         self._recorders: dict[str, _Recorder] = {}
         self._problem: str | None = None
         self._read_at_stop: dict[str, float] = {}
@@ -90,7 +94,8 @@ class Collectives:
             new_stop = still and self._read_at_stop.get(backend) != self.moved_at
             stuck = bool(recorder.stuck_work(now))
             if asked:
-                due = stuck or (new_stop and not recorder.reader.waits_to_be_asked)
+                unsure = any(g.status_is_ambiguous for g in self.groups if g.backend == backend)
+                due = stuck or (new_stop and (unsure or not recorder.reader.waits_to_be_asked))
             else:
                 allowed = self._reads_left >= 1 and not recorder.reader.waits_to_be_asked
                 due = allowed and (stuck or (new_stop and in_collective))
@@ -111,7 +116,13 @@ class Collectives:
 
     def waiting(self) -> tuple[bool, bool]:
         """Whether any operation is unfinished now, and whether start events were the judge."""
-        statuses = [each for r in self._recorders.values() for each in r.statuses.values()]
+        misleading = {(g.backend, g.status_id) for g in self.groups if g.status_misleads}
+        statuses = [
+            status
+            for backend, recorder in self._recorders.items()
+            for key, status in recorder.statuses.items()
+            if (backend, key) not in misleading
+        ]
         if timed := [status for status in statuses if status.started >= 0]:
             return any(status.started != status.completed for status in timed), True
         return bool(transfers.blocked) or any(status.busy for status in statuses), False
@@ -172,12 +183,12 @@ class Collectives:
         recorder = self._recorders[backend]
         by_name: dict[str, list[Entry]] = defaultdict(list)
         for entry in entries:
-            by_name[entry["process_group"][0]].append(entry)
+            # Groups of an earlier world linger in the recorder under the same names.
+            if entry["time_created_ns"] >= self._since_ns:
+                by_name[entry["process_group"][0]].append(entry)
         stream: list[tuple[str, Operation]] = []
         for group in (group for group in self.groups if group.backend == backend):
-            # Groups of an earlier world linger in the recorder under the same names.
-            own = by_name[group.name] if group.counter or group.name in transfers.pipelines else []
-            own = [entry for entry in own if entry["pg_id"] == own[-1]["pg_id"]]
+            own = by_name[group.name]
             if own and group.status_id is None:
                 group.status_id = own[-1]["pg_id"]
                 group.status = recorder.statuses.get(own[-1]["pg_id"])
@@ -195,24 +206,28 @@ class Collectives:
                 self._hidden_transfer = key, {**last, "done": False, "unconfirmed": True}
 
     def _discover(self, now: float) -> None:
-        members_of = dict(self._c10d._world.pg_group_ranks)
-        groups = []
-        for process_group, local_ranks in members_of.items():
-            if process_group not in self._known and hasattr(process_group, "_device_types"):
+        groups: list[Group] = []
+        for process_group, local_ranks in dict(self._c10d._world.pg_group_ranks).items():
+            if isinstance(process_group, int):  # Stands for a group that leaves this rank out.
+                continue
+            if process_group not in self._known:
                 members = sorted(local_ranks, key=local_ranks.get)
-                self._known[process_group] = self._groups_of(process_group, members, now)
-            if hasattr(process_group, "_device_types"):  # Groups that leave us out are a number.
-                groups += self._known[process_group]
+                ours = self._belongs(process_group)
+                found = self._groups_of(process_group, members, groups, now) if ours else []
+                self._known[process_group] = found
+            groups += self._known[process_group]
         self.groups = groups[:MAX_GROUPS]
         if len(groups) > MAX_GROUPS:
             self._problem = f"Only a rank's first {MAX_GROUPS} process groups are watched."
 
-    def _groups_of(self, process_group: Any, members: list[int], now: float) -> list[Group]:
+    def _groups_of(
+        self, process_group: Any, members: list[int], older: list[Group], now: float
+    ) -> list[Group]:
         name, fingerprint = str(process_group.group_name), digest(str(members))[:10]
         if not name.isdigit() or len(name) > 9:
             # Members can disagree on a hashed name, but they create their groups in one order.
-            self._twins[fingerprint] += 1
-            name = f"h{self._twins[fingerprint]}"
+            taken = {group.key.split(":")[-2] for group in older if group.members == members}
+            name = next(f"h{n}" for n in range(len(taken) + 1) if f"h{n}" not in taken)
         groups: dict[str, Group] = {}
         for device in process_group._device_types:
             with guard.harmless():

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import sys
-import time
+from types import FrameType
 from typing import Any
 
 from rankpulse.agent import boot, guard, patching
 from rankpulse.agent.imports import when_imported
 
-# A `sys.exit` this long before the interpreter's end was caught, and was not the cause.
-_EXIT_CALL_SECONDS = 10.0
 _following = False
-_exit_call: tuple[float, dict[str, Any]] | None = None
+# The last `sys.exit`, and the outermost frame that it would have to unwind.
+_exit_call: tuple[FrameType, dict[str, Any]] | None = None
 
 
 def follow_interpreter() -> None:
@@ -41,8 +40,11 @@ def _wrap_process_run(module: Any) -> None:
     @functools.wraps(bootstrap)
     def bootstrap_and_report(process: Any, *args: Any, **kwargs: Any) -> Any:
         run = process.run
+        if "run" in vars(process):
+            return bootstrap(process, *args, **kwargs)
 
         def run_and_report() -> None:
+            del process.run  # The process object must stay fit to be pickled.
             try:
                 run()
             except BaseException as error:
@@ -51,7 +53,7 @@ def _wrap_process_run(module: Any) -> None:
 
         process.run = run_and_report
         code = bootstrap(process, *args, **kwargs)
-        _end(None)
+        _end(SystemExit(code))
         return code
 
     module.BaseProcess._bootstrap = bootstrap_and_report
@@ -67,7 +69,16 @@ def _note_exit_call(code: object = None) -> None:
         how = _describe_exit(code, sys.exc_info()[1])
         if "stack" not in how:
             how["stack"] = stacks.thread("MainThread", stacks.places(sys._getframe()))
-        _exit_call = time.monotonic(), how
+        outermost = sys._getframe()
+        while outermost.f_back:
+            outermost = outermost.f_back
+        _exit_call = outermost, how
+
+
+def _has_returned(frame: FrameType) -> bool:
+    import opcode
+
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def _main_thread_ends() -> None:
@@ -89,10 +100,14 @@ def _end(error: BaseException | None) -> None:
     with guard.harmless():
         if error is not None and not isinstance(error, SystemExit):
             how = describe_error(error)
-        elif _exit_call and time.monotonic() - _exit_call[0] < _EXIT_CALL_SECONDS:
+        elif error is not None:
+            how = _describe_exit(error.code, error.__context__)
+            if _exit_call and _exit_call[1]["code"] == how["code"]:
+                how = _exit_call[1] | how
+        elif _exit_call and not _has_returned(_exit_call[0]):
             how = _exit_call[1]
-        else:
-            how = _describe_exit(error.code, error.__context__) if error else {"code": 0}
+        else:  # A bare `raise SystemExit(3)` looks the same, and the witness corrects it.
+            how = {"code": 0}
         boot.rank.end(how)
 
 

@@ -123,12 +123,18 @@ def _direct_faults() -> None:
     if _user_file is not None and _is_regular(_user_file):
         files["user_file"] = os.dup(_user_file)
     # When process 1 dies its container takes the witness too, before it can pass anything on.
-    elif _user_file is None or (_user_call and os.getpid() != 1):
+    elif (_user_file is None and not _runs_java()) or (_user_call and os.getpid() != 1):
         if _user_file is not None:
             files["pass_on"] = os.dup(_user_file)
         _enable(files["fault"], all_threads=True)
         _holding = True
     version += 1
+
+
+def _runs_java() -> bool:
+    """A JVM, as HDFS clients start, handles SIGSEGV as a matter of routine."""
+    with open("/proc/self/maps", "rb") as maps:
+        return any(b"libjvm" in line for line in maps)
 
 
 def _is_regular(descriptor: int) -> bool:
@@ -156,6 +162,8 @@ def _share_stdio_buffer() -> None:
     if address not in (None, ctypes.c_void_p(-1).value):
         _set_stdio_buffer(address, _LINE_BUFFERED)
         files["stdio"] = descriptor
+        libc = ctypes.CDLL(None)  # Or a forked child would print an unfinished line again.
+        os.register_at_fork(before=lambda: libc.fflush(ctypes.c_void_p.in_dll(libc, "stderr")))
 
 
 def _set_stdio_buffer(address: int | None, mode: int) -> None:

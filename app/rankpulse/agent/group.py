@@ -50,6 +50,18 @@ class Group:
     def seq_estimate(self) -> int:
         return max(0, self._collectives(self.counter) + self._correction)
 
+    @property
+    def status_misleads(self) -> bool:
+        """nccl2 never counts a batch of sends as completed, so its group looks busy for ever."""
+        return self.reader.hides_batched_transfers and self.name in transfers.pipelines
+
+    @property
+    def status_is_ambiguous(self) -> bool:
+        """Legacy NCCL's status cannot tell a finished send 7 from a finished collective 7."""
+        mixed = self.reader.waits_to_be_asked and self.name in transfers.pipelines
+        unread = self.status if self.operations is None else None
+        return bool(mixed and unread and unread.completed == unread.enqueued == self.counter)
+
     def describe(self) -> dict[str, Any]:
         options = getattr(self._backend(), "options", None)
         timeout = getattr(options, "_timeout", None)
@@ -63,7 +75,7 @@ class Group:
             return False
         # While the oldest operation is stuck, the CPU can go on enqueueing behind it.
         old = self.status
-        if not (old and status and old.busy and old.completed == status.completed):
+        if not (old and status and self._is_busy(old) and old.completed == status.completed):
             self.moved_at = now
         self.counter, self.status = counter, status
         self.operations, self._seq_is_recorded = None, False
@@ -101,9 +113,9 @@ class Group:
         }
         if not (self.reader.counter_is_exact or self._seq_is_recorded):
             reading["exact"] = False
-        if blind:
+        if blind or self.status_is_ambiguous:
             reading["blind"] = True
-        if still >= STILL_AFTER and (pending := self._pending()):
+        if still >= STILL_AFTER and (pending := self._pending()) is not None:
             reading["pending"] = pending
         if self.operations:
             reading["recent"] = self._recent(self.operations)
@@ -122,9 +134,12 @@ class Group:
                 peers = [] if transfer.peer is None else [self.members[transfer.peer]]
                 side = "to" if transfer.op == "SEND" else "source"
                 return {"op": transfer.op, "p2p": True, side: peers}
-        if self.operations is None and self.status and self.status.busy:
+        if self.operations is None and self.status and self._is_busy(self.status):
             return {}  # Something is unfinished, and only the entries can say what.
         return None
+
+    def _is_busy(self, status: Counters) -> bool:
+        return status.busy and not self.status_misleads
 
     @staticmethod
     def _recent(operations: list[Operation]) -> list[Operation]:

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from threading import Thread
 
 _warned = False
+_is_compiling: Callable[[], bool] = bool  # False, until torch has been imported.
 
 
 def swallow(error: Exception) -> None:
@@ -27,6 +32,24 @@ def harmless() -> Iterator[None]:
         swallow(error)
 
 
+def start_thread(name: str, target: Callable[[], object]) -> Thread:
+    """Start a daemon thread that receives none of the signals meant for the job."""
+    import signal
+    import threading
+
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    if not hasattr(signal, "pthread_sigmask"):
+        thread.start()
+        return thread
+    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+    try:
+        thread.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return thread
+
+
 def warn_once(message: str) -> None:
     global _warned
     if not _warned:
@@ -39,12 +62,9 @@ def compiling() -> bool:
     return _is_compiling()
 
 
-def _is_compiling() -> bool:
-    return False
-
-
-def follow_compiler(is_compiling: object) -> None:
-    globals()["_is_compiling"] = is_compiling
+def follow_compiler(is_compiling: Callable[[], bool]) -> None:
+    global _is_compiling
+    _is_compiling = is_compiling
 
 
 def _write(text: str) -> None:

@@ -6,6 +6,9 @@ import os
 import sys
 from typing import Any, NamedTuple
 
+from rankpulse.agent import procfs
+
+_SCOPES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "RANKPULSE_JOB")
 _LOOPBACK = ("localhost", "127.", "::1", "[::1]", "0.0.0.0")
 
 
@@ -13,7 +16,7 @@ class Seat(NamedTuple):
     rendezvous: str  # The same on every rank of a world, with nothing exchanged.
     size: int
     rank: int
-    index: int  # type: ignore[assignment]  # How many worlds this process left before.
+    worlds_before: int  # How many worlds this process left before.
 
 
 def seat_from_launcher() -> Seat | None:
@@ -34,7 +37,8 @@ def seat_at(init_method: str | None, size: int, rank: int, index: int) -> Seat:
         address = f"tcp://{os.environ.get('MASTER_ADDR', 'localhost')}:{os.getenv('MASTER_PORT')}"
     if address.removeprefix("tcp://").startswith(_LOOPBACK):
         address += f"@{hostname()}"
-    scope = [os.environ.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")]
+    scope = [os.environ.get(name, "") for name in _SCOPES]
+    scope.append(procfs.read("/var/run/secrets/kubernetes.io/serviceaccount/namespace") or "")
     return Seat(" ".join([address, *scope, str(size), str(index)]), size, rank, index)
 
 
@@ -64,7 +68,7 @@ def describe(seat: Seat) -> dict[str, Any]:
         "world": {
             "rendezvous": digest(seat.rendezvous),
             "size": seat.size,
-            "restarts_job": seat.index == 0 and "TORCHELASTIC_RUN_ID" in os.environ,
+            "restarts_job": seat.worlds_before == 0 and "TORCHELASTIC_RUN_ID" in os.environ,
         },
         "rank": seat.rank,
         "host": hostname(),
@@ -104,7 +108,5 @@ def _script() -> str:
 
 
 def _process_name(pid: int) -> str:
-    from rankpulse.agent import procfs
-
     status = procfs.status(pid)
     return f"{hostname()} {pid} {status.started if status else ''}"

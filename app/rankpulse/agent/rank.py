@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 from rankpulse.agent import fault_output, guard, identity, recorders, stacks, torch_hooks, transfers
@@ -51,6 +52,7 @@ class Rank:
         self._torch_lock = threading.Lock()
         self._wake = threading.Event()
         self._now = self._moved_at = self._left_at = 0.0
+        self._waited_at: float | None = None
         self._progress: object = None
         self._interval, self._slot = 1.0, -1
         self._asked = self._still = False
@@ -58,17 +60,16 @@ class Rank:
         if fault_output.files:
             self.steps.position = Position()
             fault_output.share("position", self.steps.position.descriptor)
-        self._thread = threading.Thread(target=self._run, name="rankpulse", daemon=True)
-        self._thread.start()
+        self._thread = guard.start_thread("rankpulse", self._run)
 
     def enter_stage(self, stage: str) -> None:
         self._stage = stage
         self._activity.follow_this_thread()
         self._wake.set()
 
-    def watch_groups(self, c10d: Any) -> None:
+    def watch_groups(self, c10d: Any, belongs: Callable[[Any], bool], since_ns: int) -> None:
         native = sys.modules["torch._C._distributed_c10d"]
-        self._collectives = Collectives(c10d, native, self._now)
+        self._collectives = Collectives(c10d, native, self._now, belongs, since_ns)
         transfers.follow(native)
         self._device = torch_hooks.current_device()
 
@@ -89,7 +90,7 @@ class Rank:
                 self._collectives.mark_step(self.steps.optimizer_steps)
             if self.steps.optimizer_steps == 1:
                 self._activity.follow_this_thread()
-                self._device = torch_hooks.current_device()
+                self._device = torch_hooks.current_device(optimizer)
 
     def end(self, how: dict[str, Any]) -> None:
         """Send the last report, and stop before the interpreter does."""
@@ -140,7 +141,9 @@ class Rank:
 
     def _sample(self) -> None:
         self._activity.sample(self._now)
-        with self._torch_lock:
+        collectives = None
+        # Whatever goes wrong with torch, the heartbeat must go on: silence means frozen.
+        with guard.harmless(), self._torch_lock:
             if collectives := self._collectives:
                 collectives.poll(self._now)
                 self._waiting.sample(self._now, self.steps.boundaries, *collectives.waiting())
@@ -202,7 +205,7 @@ class Rank:
             **self._activity.reading(self._now, self._moved_at),
         }
         gaps = list(self.steps.problems.values())
-        with self._torch_lock:
+        with guard.harmless(), self._torch_lock:
             if collectives := self._collectives:
                 state |= collectives.reading(self._now, self.steps_are_comparable)
                 state["pipeline_stage"] = collectives.pipeline_stage(self.seat.rank)
@@ -211,6 +214,10 @@ class Rank:
             elif self._left:
                 groups = [{"key": each["key"], "seq": each["seq"]} for each in self._left["groups"]]
                 state |= {"groups": groups, "left_for": round(self._now - self._left_at, 2)}
+        if any("pending" in group for group in state.get("groups", ())):
+            self._waited_at = self._now
+        elif self._waited_at is not None:
+            state["unblocked_for"] = round(self._now - self._waited_at, 2)
         threads = None
         if self._exit is not None:
             state["exit"] = {

@@ -20,6 +20,8 @@ class Route:
         if os.environ.get("RANKPULSE_WITNESS") != "0":
             with suppress(OSError, AttributeError):  # It needs Linux.
                 self._link = Link(server, launch, process)
+        if self._link is None:
+            fault_output.release()
 
     @property
     def witnessed(self) -> bool:

@@ -75,7 +75,7 @@ class Steps:
         return True
 
     def record_gradient_norm(self, norm: Any) -> None:
-        if not self._user_gives_norm and not tensors.capturing():
+        if not (self._user_gives_norm or tensors.is_sharded(norm) or tensors.capturing()):
             self._add((self.current or 0) + 1, {"grad_norm": norm})
 
     def collect_arrived(self) -> None:

@@ -26,6 +26,10 @@ def capturing() -> bool:
     return bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
+def is_sharded(value: Any) -> bool:
+    return not all(placement.is_replicate() for placement in getattr(value, "placements", ()))
+
+
 def read(value: Any) -> float | Arriving:
     """Raise ValueError, with the reason, for what cannot be read."""
     kind = getattr(getattr(value, "device", None), "type", None)
@@ -36,7 +40,9 @@ def read(value: Any) -> float | Arriving:
         except (TypeError, ValueError, OverflowError):
             pass
         raise ValueError("it is not a number")
-    value = getattr(value, "_local_tensor", value)  # Reading a whole DTensor is a collective.
+    if is_sharded(value):
+        raise ValueError("it is a DTensor that is not replicated, so reading it is a collective")
+    value = getattr(value, "_local_tensor", value)
     if value.numel() != 1 or value.is_complex():
         raise ValueError("it is a tensor that is not one real number")
     if kind == "cpu":

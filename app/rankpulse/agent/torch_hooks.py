@@ -72,12 +72,14 @@ def _follow_graph_capture(module: Any) -> None:
     observe(module.CUDAGraph, "capture_end", always=capture.end)
 
 
-def current_device() -> tuple[str, str | None] | None:
-    """The calling thread's GPU and its UUID, once the job itself has started CUDA."""
+def current_device(optimizer: Any = None) -> tuple[str, str | None] | None:
+    """The rank's GPU and its UUID, once the job itself has started CUDA."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not cuda.is_initialized():
         return None
-    index = cuda.current_device()
+    # `model.to(rank)` without `set_device` leaves every rank's current device at 0.
+    weights = [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+    index = weights[0].device.index if weights and weights[0].is_cuda else cuda.current_device()
     uuid = getattr(cuda.get_device_properties(index), "uuid", None)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     name = f"cuda:{index}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -17,7 +18,7 @@ _ALIASES = ("torch.distributed", "torch.distributed.device_mesh")
 class WorldWatcher:
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
-        self._worlds_left = 0
+        self._worlds_left = self._left_at_ns = 0
         self._init_method: str | None = None
         self._timeout: timedelta | None = None
         self._signature = inspect.signature(c10d.init_process_group)
@@ -27,6 +28,7 @@ class WorldWatcher:
         patching.observe(
             c10d, "init_process_group", before=self._joining, after=self._joined, aliases=_ALIASES
         )
+        patching.observe(c10d, "destroy_process_group", before=self._destroying, aliases=_ALIASES)
         # Destroying and aborting both end here, however their callers imported them.
         patching.observe(c10d, "_update_default_pg", before=self._default_group_changing)
         if os.environ.get("RANKPULSE_INHERIT_TIMEOUT") == "1":
@@ -57,11 +59,27 @@ class WorldWatcher:
             seat = self._seat(self._c10d.get_world_size(), self._c10d.get_rank())
             rank = boot.take_seat(seat, "running")
             rank.world_timeout = self._seconds()
-            rank.watch_groups(self._c10d)
+            rank.watch_groups(self._c10d, self._belongs, self._left_at_ns)
+
+    def _belongs(self, group: Any) -> bool:
+        """RL frameworks build groups that span worlds, and number them as if they did not."""
+        world = self._c10d._world
+        local_ranks, default = world.pg_group_ranks[group], world.default_pg
+        stores = (_address_of(world.pg_map[each][1]) for each in (group, default))
+        return (
+            len(set(stores)) == 1
+            and max(local_ranks) < default.size()
+            and local_ranks.get(default.rank()) == group.rank()
+        )
+
+    def _destroying(self, group: object = None) -> None:
+        if boot.rank and (group is None or group is self._c10d._world.default_pg):
+            boot.rank.leave_world()
 
     def _default_group_changing(self, group: object) -> None:
         if group is None:
             self._worlds_left += 1
+            self._left_at_ns = time.time_ns()
             if boot.rank:
                 boot.rank.leave_world()
 

@@ -53,7 +53,7 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 async def post_reports(request: Request) -> Response:
     """Store a batch of reports. If some are bad the status is 422, and the others are stored."""
     body = await _read_body(request)
-    now = time.time()
+    now, monitor = time.time(), request.app.state.monitor
     try:
         batch = _envelope(body)
     except _UNREADABLE as error:
@@ -68,11 +68,11 @@ async def post_reports(request: Request) -> Response:
             refusals.append(_refusal(raw, _explain(error, f"$.reports[{position}]")))
         else:
             age = 0 if batch.clock is None else max(0, batch.clock - report.clock)
-            arrivals.append(Arrival(report, now - age))
+            arrivals.append(Arrival(report, now - age, monitor.listening_since))
     try:
         receipts = await asyncio.wrap_future(request.app.state.writer.submit(arrivals))
     except Overloaded:
-        request.app.state.monitor.note_outage(now)
+        monitor.note_outage(now)
         raise HTTPException(429, "the server is overloaded", {"Retry-After": "5"}) from None
     problem = refusals[0].error if refusals else None
     return json_reply(Reply(INTERVAL, receipts + refusals, problem), 422 if refusals else 200)

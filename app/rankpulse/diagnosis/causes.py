@@ -23,6 +23,7 @@ Cause = Literal[
 # The first match wins: a watchdog abort that carries a CUDA error is a cause, not fallout.
 _PATTERNS: tuple[tuple[Cause, str], ...] = (
     ("cancel", r"(^|which followed )KeyboardInterrupt|SignalException"),
+    ("cancel", r"is killed by signal: (Terminated|Interrupt|Hangup)"),
     ("device_oom", r"OutOfMemoryError|(CUDA|HIP|XPU)( error:)? out of memory|STATUS_ALLOC_FAILED"),
     ("host_oom", r"(^|\W)MemoryError|DefaultCPUAllocator: (can't allocate|not enough)|bad_alloc"),
     ("device", r"(CUDA|HIP) error|cudaError|CUBLAS_STATUS|uncorrectable ECC|device-side assert"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from rankpulse.diagnosis.causes import Cause, cause_of
+from rankpulse.diagnosis.readings import Exit
 from rankpulse.diagnosis.snapshot import Rank, World
 
 # Deaths this close are one event: reports from different hosts are not ordered more finely.
@@ -13,11 +14,11 @@ FALLOUT: tuple[Cause, ...] = ("peer", "timeout", "size_mismatch")
 
 
 class Deaths:
-    def __init__(self, world: World) -> None:
-        self._world = world
-        ended = sorted(world.ranks.values(), key=lambda rank: rank.seen_at)
-        self.causes = {r.number: cause_of(r.state.exit) for r in ended if r.state.exit}
-        self.unclean = [r for r in ended if self.causes.get(r.number, "clean") != "clean"]
+    def __init__(self, world: World, now: float) -> None:
+        self._world, self._now = world, now
+        ended = sorted((r for r in world.ranks.values() if r.state.exit), key=lambda r: r.seen_at)
+        self.causes = {rank.number: self._cause(rank) for rank in ended}
+        self.unclean = [rank for rank in ended if self.causes[rank.number] != "clean"]
 
     def of(self, *causes: Cause) -> list[Rank]:
         return [rank for rank in self.unclean if self.causes[rank.number] in causes]
@@ -27,31 +28,40 @@ class Deaths:
         """The ranks that failed by themselves, before anything else had gone wrong."""
         if not self.unclean:
             return []
-        began = self.unclean[0].seen_at
-        # A launcher kills whoever outlives its SIGTERM, and a failing rank can be slow to exit.
+        began, first = self.unclean[0].seen_at, self.causes[self.unclean[0].number]
+        # A launcher kills whoever outlives its SIGTERM, or another rank's failure.
         signalled = min((rank.seen_at for rank in self.of("cancel")), default=float("inf"))
-        killed = [
-            r for r in self.of("killed") if r.seen_at < min(began + TOGETHER, signalled + 0.05)
-        ]
-        failed = self.of("crash", "device", "device_oom", "host_oom")
-        if self.causes[self.unclean[0].number] != "peer":
-            failed = [rank for rank in failed if rank.seen_at < began + TOGETHER]
-        if len(killed) == len(self._world.ranks) > 1:
+        before = min(began + TOGETHER, signalled + 0.05)
+        killed = [rank for rank in self.of("killed") if rank.seen_at < before]
+        if first in ("timeout", "size_mismatch"):
+            killed = []
+        if len(killed) > max(1, len(self.vanished)) and (
+            len(killed) + len(self.vanished) == len(self._world.ranks)
+        ):
             return []  # Nothing kills every rank at once but a person or a scheduler.
+        failed = self.of("crash", "device", "device_oom", "host_oom")
+        if first != "peer":  # After a lost connection, the cause may just be slow to exit.
+            failed = [rank for rank in failed if rank.seen_at < began + TOGETHER]
         own = sorted(killed + failed, key=lambda rank: rank.seen_at)
         same = [rank for rank in own if _signature(rank) == _signature(own[0])]
         return [rank for rank in same if rank.seen_at < own[0].seen_at + TOGETHER]
 
     @cached_property
+    def vanished(self) -> list[Rank]:
+        """Ranks that have not been heard since the first death."""
+        if not self.unclean or self._now - self.unclean[0].seen_at < self._world.settings.silence:
+            return []
+        return [rank for rank in self._world.alive if rank.seen_at < self.unclean[0].seen_at + 0.5]
+
+    @cached_property
     def terminated_alone(self) -> list[Rank]:
-        """Ranks that got SIGTERM first, when others on their host got none."""
+        """A rank that got SIGTERM first, when others on its host got none."""
         signalled = self.of("cancel")
-        hosts = {rank.identity.host for rank in signalled}
-        spared = [r for r in self._world.alive + self.of("peer") if r.identity.host in hosts]
-        alone = len(signalled) == 1 and signalled[0].state.exit
-        if alone and alone.signal == "SIGTERM" and spared and self.unclean[0] is signalled[0]:
-            return signalled
-        return []
+        if len(signalled) != 1 or exit_of(signalled[0]).signal != "SIGTERM":
+            return []
+        host = signalled[0].identity.host
+        spared = any(r.identity.host == host for r in self._world.alive + self.of("peer"))
+        return signalled if spared and self.unclean[0] is signalled[0] else []
 
     @property
     def cancelled(self) -> bool:
@@ -59,14 +69,21 @@ class Deaths:
             return False
         if not (signalled := self.of("cancel")):
             return not self.of(*FALLOUT)
-        # A launcher's SIGTERM that follows a failure, or an early exit, cancels nothing.
         earlier = [rank for rank in self.of(*FALLOUT) if rank.seen_at < signalled[0].seen_at]
-        return not earlier or (
-            not self.of("timeout", "size_mismatch")
-            and not self.left_early
-            and any(r.identity.host not in {e.identity.host for e in earlier} for r in signalled)
-            and signalled[0].seen_at - earlier[0].seen_at < 0.1
-        )
+        if not earlier:
+            return True
+        # A launcher answers a failure with SIGTERM, on the host of the failure. Any other signal
+        # came from outside, and only its report was slower than the fallout's.
+        hosts = {rank.identity.host for rank in earlier}
+
+        def from_outside(rank: Rank) -> bool:
+            delay = rank.seen_at - earlier[0].seen_at
+            if _interrupted(rank) or exit_of(rank).signal in ("SIGINT", "SIGHUP"):
+                return delay < TOGETHER
+            return delay < 0.1 and rank.identity.host not in hosts
+
+        explained = self.of("timeout", "size_mismatch") or self.left_early
+        return not explained and any(map(from_outside, signalled))
 
     @cached_property
     def left_early(self) -> list[Rank]:
@@ -76,12 +93,30 @@ class Deaths:
             rank
             for rank in self._world.ranks.values()
             if broken
-            and self.causes.get(rank.number) not in FALLOUT
-            and (self.causes.get(rank.number) == "clean" or rank.state.stage == "left")
+            and (cause := self.causes.get(rank.number)) not in FALLOUT
+            and (cause == "clean" or (rank.state.stage == "left" and not _interrupted(rank)))
             and rank.seen_at - rank.state.left_for < broken[0].seen_at + 0.5
         ]
 
+    def _cause(self, rank: Rank) -> Cause:
+        cause, standing = cause_of(exit_of(rank)), self._world.standing
+        # A waiting rank that aborts when its time is up is the watchdog's doing, message or not.
+        due = standing and standing.aborts_at and rank.seen_at > standing.aborts_at - 2
+        aborted = cause == "crash" and exit_of(rank).signal == "SIGABRT"
+        return (
+            "timeout" if aborted and due and standing and rank.number in standing.waiting else cause
+        )
+
+
+def exit_of(rank: Rank) -> Exit:
+    assert rank.state.exit is not None
+    return rank.state.exit
+
+
+def _interrupted(rank: Rank) -> bool:
+    return bool(rank.state.exit and "KeyboardInterrupt" in (rank.state.exit.error or ""))
+
 
 def _signature(rank: Rank) -> object:
-    end = rank.state.exit
-    return end and (end.signal, end.code, end.host_oom, (end.error or "").partition(":")[0])
+    end = exit_of(rank)
+    return end.signal, end.code, end.host_oom, (end.error or "").partition(":")[0]

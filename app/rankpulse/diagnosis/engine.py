@@ -52,8 +52,8 @@ class Diagnosis:
 
 
 def diagnose(world: World, now: float) -> Diagnosis:
-    world = replace(world, history=learning.note_contact(world))
-    waits, deaths = Waits(world), Deaths(world)
+    world = replace(world, history=learning.note_contact(world, now))
+    waits, deaths = Waits(world), Deaths(world, now)
     world.history = learning.learn(world, waits)
     rules: tuple[ModuleType, ...] = _AFTER_A_DEATH if deaths.unclean else _WHILE_ALIVE
     state = _state(world, deaths, now)
@@ -90,6 +90,9 @@ def _has_recovered(world: World, deaths: Deaths, waits: Waits, failure: Verdict 
     if deaths.unclean:
         # A job-wide kill looks like a crash until all its reports are in.
         return deaths.cancelled and standing.kind == "crash" and not standing.waiting
+    stuck_at = {(stop.group.name, stop.operation.seq) for stop in waits.stops if stop.operation.seq}
+    if (standing.group, standing.seq) in stuck_at:
+        return False  # Even if it seems to have begun later: agents' clocks skip a suspension.
     if failure is not None and failure.kind != "lost" and failure.since is not None:
         return failure.since > (standing.since or float("inf")) + 3 and standing.kind != "lost"
     if standing.since is None or (failure is not None and failure.since is not None):

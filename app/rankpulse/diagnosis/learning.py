@@ -12,14 +12,18 @@ from rankpulse.diagnosis.waits import Waits
 _REMEMBERED_WAITS = 20
 _MAX_PHASES = 64
 _SAME_START = 1.5
+_LONGEST_TICK = 4.0
 
 
-def note_contact(world: World) -> History:
+def note_contact(world: World, now: float) -> History:
     history = world.history
-    resumed = world.heard_at - history.heard_at > world.settings.silence / 2
+    unwatched = min(now - history.checked_at, _LONGEST_TICK)
+    resumed = world.heard_at - history.heard_at > world.settings.silence / 2 + unwatched
     since = world.heard_at if resumed else history.heard_since
     since = max(since, world.listening_since)
-    return msgspec.structs.replace(history, heard_at=world.heard_at, heard_since=since)
+    return msgspec.structs.replace(
+        history, heard_at=world.heard_at, heard_since=since, checked_at=now
+    )
 
 
 def learn(world: World, waits: Waits) -> History:

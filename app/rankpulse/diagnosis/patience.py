@@ -36,6 +36,9 @@ def severity(
 ) -> Severity | None:
     """For a wait of `seconds` for the ranks `awaited`. None means that it is not shown yet."""
     settings, phase = world.settings, phase_of(awaited)
+    moving_on = any(rank.state.motionless < settings.motionless_critical for rank in awaited)
+    if not phase and moving_on and world.history.wait:
+        phase = world.history.wait.phase  # It has left the phase, and is on its way to the others.
     if timeout and seconds >= timeout / 2:
         return "critical"
     if seconds < max(settings.wait_warning, 3 * usual_wait(world, phase)):

@@ -136,6 +136,7 @@ class State(Reading):
     phase: Line | None = None
     phase_for: Seconds = 0
     left_for: Seconds = 0
+    unblocked_for: Seconds | None = None  # Since it last had a wait of its own.
     in_collective: bool = False
     groups: Annotated[list[GroupState], Meta(max_length=MAX_GROUPS)] = []
     unplaced_work: bool = False  # Something is unfinished, in a group not yet known.

@@ -79,6 +79,7 @@ class History(msgspec.Struct):
 
     heard_since: float = 0  # The end of the last silence of the whole world.
     heard_at: float = 0
+    checked_at: float = 0
     wait: Wait | None = None
     lengths: dict[str, list[float]] = {}  # Of recent waits, by the phase that was waited for.
     longest: dict[str, Wait] = {}

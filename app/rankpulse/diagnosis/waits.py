@@ -11,6 +11,7 @@ from rankpulse.diagnosis.readings import Group, GroupState, Operation
 from rankpulse.diagnosis.snapshot import Rank, World
 
 STILL_AFTER = 1.0
+_BACKGROUND_AFTER = 4.0
 
 
 @dataclass(eq=False)
@@ -42,6 +43,7 @@ class Waits:
     def __init__(self, world: World) -> None:
         self._world = world
         self._lowest: dict[str, int] = {}
+        self._furthest: dict[str, int] = {}
         self.stops_of: dict[int, list[Stop]] = {}
         stops: dict[object, Stop] = {}
         for rank in world.alive:
@@ -94,7 +96,13 @@ class Waits:
 
     def _oldest_unfinished(self, rank: Rank) -> Iterator[tuple[GroupState, Operation, bool]]:
         states = [state for state in rank.state.groups if state.key in self._world.groups]
-        pending = [(state, state.pending) for state in states if state.pending]
+        pending = [(s, s.pending) for s in states if s.pending and not self._is_over(rank, s)]
+        step_time = rank.state.step_time or 0
+        # Training has gone on beside these, as it does beside an asynchronous checkpoint.
+        beside = rank.state.still + max(_BACKGROUND_AFTER, 3 * step_time)
+        foreground = [(state, entry) for state, entry in pending if state.still < beside]
+        if foreground or rank.state.still < max(_BACKGROUND_AFTER, 2 * step_time):
+            pending = foreground
         known = [(state, entry) for state, entry in pending if entry.op and not entry.unconfirmed]
         unread = [state for state, entry in pending if entry.op is None]
         if known and not unread:
@@ -117,6 +125,25 @@ class Waits:
                 for state in sorted(blind, key=lambda state: state.still)[:1]:
                     yield state, Operation(seq=state.seq), True
 
+    def _is_over(self, rank: Rank, state: GroupState) -> bool:
+        """Whether a wait that a frozen or silent rank last reported has ended since."""
+        frozen, seq = rank.state.frozen, state.pending.seq if state.pending else None
+        if not (frozen or self._world.is_silent(rank)):
+            return False
+        if frozen and frozen.stack_taken and not rank.seems_blocked_by_peers:
+            return True
+        if seq is None or (state.pending and state.pending.p2p):
+            return not (frozen and frozen.stack_taken and frozen.why == "gil")
+        if state.key not in self._furthest:
+            self._furthest[state.key] = max(map(_finished_through, self._states_in(state.key)))
+        return self._furthest[state.key] >= seq
+
+    def _states_in(self, key: str) -> list[GroupState]:
+        members = (self._world.ranks.get(number) for number in self._world.groups[key].ranks)
+        return [member.groups.get(key) or GroupState(key) for member in members if member] or [
+            GroupState(key)
+        ]
+
     def _is_ahead(self, rank: Rank, state: GroupState) -> bool:
         """Whether it has issued a collective that it cannot have finished."""
         # With no recorder entry, a group's very first collective is one that is still connecting.
@@ -125,9 +152,7 @@ class Waits:
         ):
             return False
         if state.key not in self._lowest:
-            members = (self._world.ranks.get(n) for n in self._world.groups[state.key].ranks)
-            states = (member.groups.get(state.key) for member in members if member)
-            self._lowest[state.key] = min((each.seq if each else 0 for each in states), default=0)
+            self._lowest[state.key] = min(each.seq for each in self._states_in(state.key))
         return state.seq > self._lowest[state.key]
 
     def _sort_members(self, stop: Stop) -> None:
@@ -147,6 +172,12 @@ class Waits:
             else:
                 stop.awaited.append(number)
                 stop.perhaps.add(number)
+
+
+def _finished_through(state: GroupState) -> int:
+    if state.pending is None:
+        return state.seq
+    return 0 if state.pending.p2p else (state.pending.seq or 1) - 1
 
 
 def _is_queued(state: GroupState, seq: int) -> bool:

@@ -16,13 +16,13 @@ log = logging.getLogger("rankpulse")
 
 _TICK = 0.25
 # After a world's end its last verdict may still be settling.
-_SETTLE_SECONDS = 5.0
+_SETTLE_SECONDS = 2.0
 
 
 class Monitor:
     def __init__(self, database: Database, settings: Settings, started_at: float) -> None:
         self._database, self._settings = database, settings
-        self._listening_since = self.checked_at = started_at
+        self.listening_since = self.checked_at = started_at
         self._due: dict[int, float] = {}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
@@ -36,18 +36,21 @@ class Monitor:
 
     def note_outage(self, now: float) -> None:
         """Reports could not be stored, so the silence up to now says nothing about any rank."""
-        self._listening_since = now
+        self.listening_since = now
 
     def check(self, row: worlds.WorldRow, now: float) -> None:
         with self._database.reading() as connection:
             world = worlds.snapshot(connection, row)
             standing = incidents.open_in_world(connection, row.id).get("failure")
         world.standing = standing.verdict if standing else None
-        world.settings, world.listening_since = self._settings, self._listening_since
+        world.settings, world.listening_since = self._settings, self.listening_since
         found = diagnose(world, now)
-        rest = found.state != "running" and now - row.heard_at > _SETTLE_SECONDS
+        rest = (
+            found.state != "running"
+            and now - row.heard_at > self._settings.silence + _SETTLE_SECONDS
+        )
         with self._database.writing() as connection:
-            reconcile(connection, row, found, now)
+            reconcile(connection, row, found, now, rest)
             worlds.save(connection, row, world, found, rest)
 
     def _run(self) -> None:

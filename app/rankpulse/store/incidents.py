@@ -47,13 +47,6 @@ def open_in_world(connection: Connection, world_id: int) -> dict[str, Incident]:
     return {topic_of(incident): incident for incident in found}
 
 
-def last_failure(connection: Connection, world_id: int) -> Incident | None:
-    found = _load(
-        connection, incidents.c.world_id == world_id, incidents.c.topic == "failure", limit=1
-    )
-    return found[0] if found else None
-
-
 def open_in_jobs(connection: Connection, job_ids: list[int]) -> list[Incident]:
     """The gravest first."""
     found = _load(connection, incidents.c.job_id.in_(job_ids), incidents.c.resolved_at.is_(None))

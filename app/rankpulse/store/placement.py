@@ -16,7 +16,12 @@ _STALE_SECONDS = 10.0
 
 
 def place(
-    connection: Connection, process: str, identity: Identity, started_at: float, seen_at: float
+    connection: Connection,
+    process: str,
+    identity: Identity,
+    started_at: float,
+    seen_at: float,
+    listening_since: float,
 ) -> tuple[int, int] | None:
     """Return the ids of its rank and world, or None if a later process holds its seat."""
     world = connection.execute(
@@ -38,8 +43,10 @@ def place(
                 connection.execute(update(ranks).where(seat).values(process=process, clock=-1))
                 return holder.id, world.id
         # Runs reuse addresses. A taken seat, or a world that had fallen silent, means a new run.
-        grace = _STALE_SECONDS if world.state == "running" else 0
-        if holder is not None or started_at > world.heard_at + grace:
+        alive_until = world.heard_at
+        if world.state == "running":
+            alive_until = max(alive_until, listening_since) + _STALE_SECONDS
+        if holder is not None or started_at > alive_until:
             world = None
     if world is None:
         world = _new_world(connection, identity, started_at, seen_at)
@@ -101,9 +108,9 @@ def _new_world(
         connection.execute(
             update(jobs).where(jobs.c.id == job_id).values(attempt=attempt, state="running")
         )
-        # Looked at once more, so that a restart closes the incidents of the attempt before.
-        before = worlds.c.id.in_([sibling.id for sibling in siblings])
-        connection.execute(update(worlds).where(before).values(watched=True))
+        if restarted:  # Looked at once more, to close the incidents of the attempt before.
+            before = worlds.c.id.in_([sibling.id for sibling in siblings])
+            connection.execute(update(worlds).where(before).values(watched=True))
     created = insert(worlds).values(
         job_id=job_id,
         attempt=attempt,

@@ -16,6 +16,7 @@ from rankpulse.store.schema import groups, ranks, worlds
 class Arrival(NamedTuple):
     report: Report
     taken_at: float  # By the server's clock.
+    listening_since: float
 
 
 class _Seat(NamedTuple):
@@ -42,7 +43,7 @@ def store(connection: Connection, arrivals: list[Arrival]) -> list[Receipt]:
     receipts, rows, steps = [], [], []
     definitions: dict[tuple[int, str], str] = {}
     heard: dict[int, float] = {}
-    for report, taken_at in arrivals:
+    for report, taken_at, listening_since in arrivals:
         receipt = Receipt(report.process, report.clock, wants=[])
         receipts.append(receipt)
         identity, seat = report.identity, seats.get(report.process)
@@ -53,7 +54,7 @@ def store(connection: Connection, arrivals: list[Arrival]) -> list[Receipt]:
         if seat is None and bare:
             running_for = max(0, report.clock - (report.started or report.clock))
             placed = placement.place(
-                connection, report.process, bare, taken_at - running_for, taken_at
+                connection, report.process, bare, taken_at - running_for, taken_at, listening_since
             )
             if placed:
                 seat = seats[report.process] = _Seat(*placed)

@@ -46,9 +46,8 @@ def _name(entry: Entry) -> str:
 
 
 def _belongs(part: Entry, end: Entry) -> bool:
-    if part["is_p2p"]:
-        return bool(part["p2p_seq_id"] == end["p2p_seq_id"])
-    return _name(part) in _UNEVEN_PARTS and part["collective_seq_id"] == end["collective_seq_id"]
+    counters = ("collective_seq_id", "p2p_seq_id")
+    return not part["retired"] and all(part[name] == end[name] for name in counters)
 
 
 def _operation(batch: list[Entry], members: Sequence[int]) -> Operation:

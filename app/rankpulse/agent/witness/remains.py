@@ -43,6 +43,10 @@ class Remains:
         self._oom_kills = self._count_oom_kills()
         self._stderr_sizes.append(self._size("stderr"))
 
+    def forget_fault(self) -> None:
+        """The rank's own handler dealt with the signal."""
+        os.ftruncate(self._files["fault"], 0)
+
     def fault_is_written(self) -> bool:
         before, self._fault_size = self._fault_size, self._size("fault")
         return 0 < before == self._fault_size
@@ -56,9 +60,9 @@ class Remains:
         fault = self._read("fault")
         if fault and "pass_on" in self._files:
             _write_in_background(os.dup(self._files["pass_on"]), fault.encode())
-        fault = fault or self._own_fault_in(self._read("user_file"))
+        fault = fault or self._own_fault_in(self._read("user_file"), wait_status)
         how: dict[str, Any] = {}
-        if named := next((name for text, name in _SIGNALS.items() if _FATAL + text in fault), None):
+        if named := _signal_in(fault):
             how["signal"] = named
         elif self._size("term"):
             how["signal"], fault = "SIGTERM", self._read("term")
@@ -77,10 +81,16 @@ class Remains:
         while self._files:
             os.close(self._files.popitem()[1])
 
-    def _own_fault_in(self, text: str) -> str:
+    def _own_fault_in(self, text: str, wait_status: int | None) -> str:
         """Ranks may share the file, so look for the fault that lists this rank's main thread."""
         faults = [_FATAL + part for part in text.split(_FATAL)[1:]]
-        return next((part for part in reversed(faults) if f"{self._main_thread:x}" in part), "")
+        if own := [fault for fault in faults if f"{self._main_thread:x}" in fault]:
+            return own[-1]
+        # With `all_threads=False`, as under Ray, no thread is listed. The signal must fit then.
+        if not faults or "hread 0x" in faults[-1] or self._size("term"):
+            return ""
+        fits = wait_status is None or _signal_in(faults[-1]) == _signal_name(wait_status & 0x7F)
+        return faults[-1] if fits else ""
 
     def _last_words(self) -> str:
         if "stdio" in self._files:
@@ -126,6 +136,10 @@ def parse_stacks(text: str, main_thread: int) -> list[dict[str, Any]]:
         stacks.thread(name, stacks.without_agent(places))
         for _, name, places in threads[: stacks.MAX_THREADS]
     ]
+
+
+def _signal_in(fault: str) -> str | None:
+    return next((name for text, name in _SIGNALS.items() if _FATAL + text in fault), None)
 
 
 def _signal_name(number: int) -> str:

@@ -91,4 +91,5 @@ def main(listener: int) -> None:
     # A scheduler signals every process of the job, and we must outlive the ranks to tell of it.
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     Witness(socket.socket(fileno=listener), os.environ["RANKPULSE_SERVER"].strip()).run()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -23,6 +25,7 @@ _LINGER = 0.2
 _FROZEN_AFTER = 1.5
 # A rank that closed its end and lives on reports for itself. One that is dying takes less.
 _HUNG_UP_SECONDS = 30.0
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _FREEZES = {"T": "stopped", "t": "stopped", "D": "disk"}
 
 
@@ -76,7 +79,7 @@ class Watched:
         if status is None or status.started != self._started or status.state in "ZX":
             self.receive()
             exited = status and status.started == self._started
-            self._report_death(status.wait_status if status and exited else None)
+            self._report_death(status.wait_status if status and exited else self._reaped_status())
             return False
         self._silent_for += elapsed
         if self._remains.fault_is_written():
@@ -97,6 +100,16 @@ class Watched:
         if self.exit_signal is not None:
             os.close(self.exit_signal)
 
+    def _reaped_status(self) -> int | None:
+        """From Linux 6.15 a pidfd keeps the status after the parent has collected it."""
+        info = bytearray(struct.pack("Q56x", _PIDFD_INFO_EXIT))
+        try:
+            fcntl.ioctl(self.exit_signal or -1, _PIDFD_GET_INFO, info)
+        except (OSError, ValueError):
+            return None
+        known, status = struct.unpack("Q52xi", info)
+        return int(status) if known & _PIDFD_INFO_EXIT else None
+
     def _handle(self, kind: bytes, message: dict[str, Any]) -> None:
         if kind == b"F":
             count = len(message["roles"])
@@ -106,6 +119,9 @@ class Watched:
             return
         self._report, self._silent_for = message, 0.0
         self._identity = message.get("identity", self._identity)
+        if self._dying:
+            self._dying = False
+            self._remains.forget_fault()
         self._remains.note_alive()
         self._outside.forget()
         self._answer(None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.causes import Cause
-from rankpulse.diagnosis.deaths import TOGETHER, Deaths
+from rankpulse.diagnosis.deaths import TOGETHER, Deaths, exit_of
 from rankpulse.diagnosis.rules import hardware, nonfinite
 from rankpulse.diagnosis.snapshot import Rank, World
 from rankpulse.diagnosis.verdict import Evidence, Verdict
@@ -37,15 +37,14 @@ _ADVICE = {
 
 
 def find(world: World, waits: Waits, now: float) -> Verdict | None:
-    deaths = Deaths(world)
+    deaths = Deaths(world, now)
     first, settle = deaths.first_causes, _SETTLE
     if not first:
         first, settle = deaths.terminated_alone, TOGETHER
     if not first or now - first[0].seen_at < settle:
         return None
     lead, cause = first[0], deaths.causes[first[0].number]
-    end = lead.state.exit
-    assert end is not None
+    end = exit_of(lead)
     evidence = [Evidence(circumstances(world, lead), quote=end.error or "")]
     if end.output:
         evidence.append(Evidence("Its last output, which other ranks may share:", quote=end.output))
@@ -100,16 +99,15 @@ def fallout_evidence(deaths: Deaths, culprits: list[int]) -> list[Evidence]:
     evidence = []
     for cause, fate in fates.items():
         if ranks := [rank for rank in deaths.of(cause) if rank.number not in blamed]:
-            end = ranks[0].state.exit
-            quote = (end.error or end.output)[:500] if end else ""
+            end = exit_of(ranks[0])
+            quote = (end.error or end.output)[:500]
             numbers = wording.ranks(rank.number for rank in ranks)
             evidence.append(Evidence(f"Fallout: {numbers} {fate}.", quote=quote))
     return evidence
 
 
 def _manner(rank: Rank, cause: Cause) -> str:
-    end = rank.state.exit
-    assert end is not None
+    end = exit_of(rank)
     if cause in ("device_oom", "host_oom"):
         return f"ran out of {'device' if cause == 'device_oom' else 'host'} memory"
     if end.signal:
@@ -120,8 +118,7 @@ def _manner(rank: Rank, cause: Cause) -> str:
 
 
 def _reason(rank: Rank) -> str:
-    end = rank.state.exit
-    assert end is not None
+    end = exit_of(rank)
     text = end.error or (end.output if end.signal == "SIGABRT" else "")
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     said = [line.removeprefix("what():").strip() for line in lines if line.startswith("what():")]

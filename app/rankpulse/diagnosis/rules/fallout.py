@@ -13,7 +13,7 @@ from rankpulse.diagnosis.waits import Waits
 
 
 def find(world: World, waits: Waits, now: float) -> Verdict | None:
-    deaths = Deaths(world)
+    deaths = Deaths(world, now)
     victims = deaths.of(*FALLOUT)
     if not victims or deaths.cancelled or deaths.first_causes or deaths.terminated_alone:
         return None
@@ -26,14 +26,16 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
         return None
     elif deaths.left_early:
         verdict = _early_exit(world, deaths)
-    else:
-        verdict = world.standing or _unexplained(deaths)
+    elif lost := _lost_hosts(world, deaths):
+        verdict = lost
+    elif world.standing and world.standing.severity == "critical":
+        verdict = world.standing
+    else:  # A warning that happened to be open does not explain a broken connection.
+        verdict = _unexplained(deaths)
     evidence = [each for each in verdict.evidence if not each.text.startswith("Fallout")]
     evidence += crash.fallout_evidence(deaths, verdict.culprits)
     since = verdict.since or victims[0].seen_at
-    return msgspec.structs.replace(
-        verdict, severity="critical", evidence=evidence, since=since, aborts_at=None
-    )
+    return msgspec.structs.replace(verdict, severity="critical", evidence=evidence, since=since)
 
 
 def _size_mismatch(world: World, deaths: Deaths) -> Verdict:
@@ -105,6 +107,24 @@ def _early_exit(world: World, deaths: Deaths) -> Verdict:
         waiting=victim_numbers,
         evidence=[Evidence(crash.circumstances(world, left[0])), *wording.stacks(left)],
         advice="Make every rank run the same collectives: look for an early return or uneven data.",
+    )
+
+
+def _lost_hosts(world: World, deaths: Deaths) -> Verdict | None:
+    """A witness reports any death, unless its whole host or container went with it."""
+    vanished = {rank.number for rank in deaths.vanished if rank.identity.witnessed}
+    heard = {rank.identity.host for rank in world.ranks.values() if rank.number not in vanished}
+    lost = [world.ranks[n] for n in sorted(vanished) if world.ranks[n].identity.host not in heard]
+    if not lost:
+        return None
+    return Verdict(
+        kind="lost",
+        severity="critical",
+        summary=wording.sentence(
+            f"{wording.who(lost)} went silent, and the others lost their connections"
+        ),
+        culprits=[rank.number for rank in lost],
+        advice="Check whether that host or container was killed, evicted or cut off.",
     )
 
 

@@ -8,6 +8,7 @@ from rankpulse.diagnosis.snapshot import Rank, World
 from rankpulse.diagnosis.verdict import Evidence, Kind, Verdict
 from rankpulse.diagnosis.waits import Stop, Waits
 
+_CATCH_UP = 3.0
 _PHASES = {
     "checkpoint save": "saving a checkpoint",
     "checkpoint load": "loading a checkpoint",
@@ -45,8 +46,8 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
         return None
     named, decided = _choose(world, waits)
     # Reports arrive at different times, so a rank whose own has not caught up is not named yet.
-    longest = max(waited[number] for number in named)
-    named = [number for number in named if waited[number] >= min(longest, 1)]
+    longest = max(waited.get(number, 0) for number in named)
+    named = [number for number in named if waited.get(number, longest) >= min(longest, 1)]
     awaited = [world.ranks[number] for number in named if number in world.ranks]
     severity = patience.severity(world, longest, awaited, patience.shortest_timeout(waits))
     ended = decided and all(rank.state.exit for rank in awaited)
@@ -54,7 +55,7 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
         severity = "critical"
     if severity is None:
         return None
-    stop = stop_evidence.leading([each for n in named for each in waits.chain_ends[n]])
+    stop = stop_evidence.leading([each for n in named for each in waits.chain_ends.get(n, ())])
     culprits = named if decided else []
     if decided and (confirmed := drift.confirmed_by_wait(world, waits, stop, now)):
         return confirmed
@@ -70,6 +71,11 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
             f"{_missed(stop)} for {wording.duration(longest)}: {what}"
         )
         advice = _ADVICE[cause].format(pid=awaited[0].identity.pid, host=awaited[0].identity.host)
+        if kind == "lost":  # With its neighbours, whether or not anyone waits for them yet.
+            hosts = {rank.identity.host for rank in awaited}
+            culprits = [
+                r.number for r in world.alive if r.identity.host in hosts and world.is_silent(r)
+            ]
         if kind == "crash" and 2 * len(named) > stop.group.size:
             kind, culprits = "desync", []  # Most ranks finished, so theirs was no early exit.
     else:
@@ -98,7 +104,7 @@ def _choose(world: World, waits: Waits) -> tuple[list[int], bool]:
     certain, unresponsive, doubtful, unknown = [], [], [], []
     for number, stops in sorted(waits.chain_ends.items()):
         rank = world.ranks.get(number)
-        if rank is None or rank.state.unplaced_work or _is_overdue(world, rank):
+        if rank is None or rank.state.unplaced_work or _is_unsettled(world, rank):
             unknown.append(number)
         elif world.is_silent(rank) or _is_frozen_in_doubt(rank):
             unresponsive.append(number)
@@ -110,13 +116,21 @@ def _choose(world: World, waits: Waits) -> tuple[list[int], bool]:
         return certain, True
     if unresponsive and not unknown:
         return unresponsive, True
+    if len(doubtful) == 1 and not unknown and _may_be_waiting(world.ranks[doubtful[0]]):
+        # It may wait, unseen, for a rank that stands somewhere else.
+        elsewhere = (r for r in world.alive if r.number not in waits.stops_of and r.still >= 1)
+        unknown = [rank.number for rank in elsewhere if not _may_be_waiting(rank)]
     return unresponsive + doubtful + unknown, len(doubtful) == 1 and not unknown
 
 
-def _is_overdue(world: World, rank: Rank) -> bool:
-    """Its report is too old to judge by, though it does not count as silent yet."""
-    late = world.heard_at - rank.seen_at > world.settings.silence / 2
-    return late and not (rank.state.exit or world.is_silent(rank))
+def _is_unsettled(world: World, rank: Rank) -> bool:
+    """Its report is too old to judge by, or it was itself held up until a moment ago."""
+    if rank.state.exit or world.is_silent(rank):
+        return False
+    unblocked_for = rank.state.unblocked_for
+    if unblocked_for is not None and not rank.state.frozen and unblocked_for < _CATCH_UP:
+        return True
+    return world.heard_at - rank.seen_at > world.settings.silence / 2
 
 
 def _is_frozen_in_doubt(rank: Rank) -> bool:
