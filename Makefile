@@ -19,6 +19,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.scorecard
+	$(BIN)/python -m benchmarks.agent_cost
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,7 +2,7 @@
 
 import re
 
-import httpx
+import httpx2
 
 from tests.support.processes import RANKPULSE, wait_for
 
@@ -21,7 +21,7 @@ class Server:
         log = self.process.log
         found = wait_for(lambda: re.search(r"http://\S+:(\d+)", log.read_text()), log.read_text, 60)
         self.url, self.port = found[0], int(found[1])
-        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
+        self.http = httpx2.Client(base_url=self.url, trust_env=False, timeout=60)
         self.http.get("/healthz").raise_for_status()
 
     def kill(self):

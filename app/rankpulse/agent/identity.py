@@ -63,7 +63,7 @@ def describe(seat: Seat) -> dict[str, Any]:
         "job": {
             "name": (os.environ.get("RANKPULSE_JOB") or _script())[:200],
             "launch": digest(launch()),
-            "owner": (os.environ.get("USER") or os.environ.get("LOGNAME") or "")[:200],
+            "owner": _owner()[:200],
         },
         "world": {
             "rendezvous": digest(seat.rendezvous),
@@ -87,6 +87,12 @@ def digest(text: str) -> str:
     import hashlib
 
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
+
+
+def _owner() -> str:
+    # Not the password database, whose lookups can hang on a cluster's directory service.
+    home = os.path.basename(os.environ.get("HOME", "").rstrip("/"))
+    return os.environ.get("USER") or os.environ.get("LOGNAME") or home
 
 
 def _is_launcher() -> bool:

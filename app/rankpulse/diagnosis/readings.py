@@ -173,12 +173,22 @@ class Group(Reading):
         return any(rank in range(*run) for run in self.members)
 
     @property
+    def role(self) -> str:
+        """What a framework calls it, such as "tensor model parallel". Sibling groups share it."""
+        if self.description in ("default_pg", "undefined"):
+            return ""
+        return self.description.replace("_GROUP", "").replace("_", " ").lower()
+
+    @property
+    def short_label(self) -> str:
+        # Hashed names have 40 characters.
+        return (
+            "the default group" if self.description == "default_pg" else f"group {self.name[:12]}"
+        )
+
+    @property
     def label(self) -> str:
-        name = self.name[:12]  # Hashed names have 40 characters.
-        if self.description == "default_pg":
-            return "the default group"
-        described = self.description not in ("", "undefined")
-        return f"group {name} ({self.description})" if described else f"group {name}"
+        return f"{self.short_label} ({self.role})" if self.role else self.short_label
 
 
 class JobIdentity(Reading):

@@ -33,13 +33,14 @@ def fields(stop: Stop, waits: Waits, culprits: list[int]) -> dict[str, Any]:
     }
 
 
-def countdown(waits: Waits, culprits: list[int], now: float) -> str:
+def countdown(stop: Stop, waits: Waits, culprits: list[int], now: float) -> str:
     waiting = sorted(set(waits.waiting) - set(culprits))
     text = f"{wording.count(len(waiting), 'rank')} {wording.verb(waiting, 'waits', 'wait')}"
     if (first := waits.first_to_abort) and first.group.timeout:
         left = first.since + first.group.timeout - now
         when = f"aborts in {wording.duration(left)}" if left > 0 else "is past its timeout"
-        text += f", and {first.group.label} {when}"
+        as_soon = stop.group.timeout == first.group.timeout and stop.since < first.since + 2
+        text += f", and {(stop if as_soon else first).group.short_label} {when}"
     return text
 
 

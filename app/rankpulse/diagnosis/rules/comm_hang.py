@@ -58,7 +58,9 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
     return Verdict(
         kind=kind,
         severity=severity,
-        summary=wording.sentence(f"{summary}; {stop_evidence.countdown(waits, culprits, now)}"),
+        summary=wording.sentence(
+            f"{summary}; {stop_evidence.countdown(stop, waits, culprits, now)}"
+        ),
         evidence=[*evidence, *stop_evidence.chain(waits, stop)],
         advice=advice,
         **stop_evidence.fields(stop, waits, culprits),

@@ -66,13 +66,14 @@ def _judge(world: World, waits: Waits, knot: list[Stop], now: float) -> Verdict 
     ]
     summary = f"Desync: ranks wait for each other, {' and '.join(sides)}."
     on_cpu = all(stop.group.backend == "gloo" for stop in knot)
+    stop = stop_evidence.leading(knot)
     if free and on_cpu:  # Nothing but its own code holds such a rank up.
         culprits = [rank.number for rank in free] if len(free) < len(ranks) else []
         reason = "Its own operation is asynchronous, so it is not what holds this rank up."
         summary = wording.sentence(
             f"{wording.who(free)} {wording.verb(culprits, 'has', 'have')} kept others waiting for "
             f"{wording.duration(seconds)}{wording.place(free[0])}; "
-            f"{stop_evidence.countdown(waits, culprits, now)}"
+            f"{stop_evidence.countdown(stop, waits, culprits, now)}"
         )
     elif free:
         culprits, reason = (
@@ -82,7 +83,6 @@ def _judge(world: World, waits: Waits, knot: list[Stop], now: float) -> Verdict 
                 "asynchronously, this is a stall on that line instead, so no rank is named."
             ),
         )
-    stop = stop_evidence.leading(knot)
     return Verdict(
         kind="stall" if free and on_cpu else "desync",
         severity=severity,

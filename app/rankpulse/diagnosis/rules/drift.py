@@ -55,7 +55,7 @@ def confirmed_by_wait(world: World, waits: Waits, stop: Stop, now: float) -> Ver
         summary=(
             f"Desync in {stop.group.label}: {_story(drift)}, and now "
             f"{wording.operation(stop.operation)} has no partner; "
-            f"{stop_evidence.countdown(waits, drift.culprits, now)}."
+            f"{stop_evidence.countdown(stop, waits, drift.culprits, now)}."
         ),
         evidence=stop_evidence.chain(waits, stop),
         advice=_ADVICE,

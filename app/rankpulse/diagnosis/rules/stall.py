@@ -84,7 +84,9 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
     return Verdict(
         kind=kind,
         severity=severity,
-        summary=wording.sentence(f"{summary}; {stop_evidence.countdown(waits, culprits, now)}"),
+        summary=wording.sentence(
+            f"{summary}; {stop_evidence.countdown(stop, waits, culprits, now)}"
+        ),
         evidence=evidence,
         advice=advice,
         **stop_evidence.fields(stop, waits, culprits),
