@@ -20,6 +20,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.scorecard
 	$(BIN)/python -m benchmarks.agent_cost
+	$(BIN)/python -m benchmarks.pages
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

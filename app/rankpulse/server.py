@@ -16,7 +16,7 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException as RoutingError
 
 from rankpulse import __version__, bundled
-from rankpulse.api import common, jobs, reports
+from rankpulse.api import common, incidents, jobs, reports, views
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.monitor import Monitor
 from rankpulse.store.database import Database
@@ -45,8 +45,8 @@ def create_app(database: Database, settings: Settings) -> FastAPI:
     app.state.database, app.state.settings = database, settings
     app.state.writer, app.state.monitor = writer, monitor
     app.add_middleware(GZipMiddleware, minimum_size=2048, compresslevel=4)
-    for router in (reports.router, jobs.router, pages.router):
-        app.include_router(router)
+    for module in (reports, jobs, views, incidents, pages):
+        app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=bundled.folder("static")), name="static")
     for kind in (RoutingError, RequestValidationError, OperationalError):
         app.add_exception_handler(kind, _error_reply)

@@ -192,6 +192,16 @@ def test_steps_are_resent_when_the_server_comes_up(processes, start_rank):
     assert [step["step"] for step in server.steps(0)] == list(range(30))
 
 
+def test_settings_are_collected_and_secrets_never(server, start_rank):
+    secrets = {"HF_TOKEN": "hush1", "NCCL_AUTH_KEY": "hush2", "NCCL_NET_URL": "http://me:hush3@x"}
+    start_rank(server.url, "pass", env={"NCCL_IB_HCA": "mlx5_0", **secrets})
+
+    server.wait_for_state("finished")
+    rank = server.get("jobs/1/ranks/0")["rank"]
+    assert rank["identity"]["settings"]["NCCL_IB_HCA"] == "mlx5_0"
+    assert "hush" not in str(rank)
+
+
 def test_proxy_variables_are_ignored(server, start_rank):
     proxy = f"http://127.0.0.1:{free_port()}"
     start_rank(server.url, "pass", env={"http_proxy": proxy, "HTTP_PROXY": proxy, "no_proxy": ""})

@@ -23,8 +23,8 @@ def strike():
 
 
 def until_released():
-    while not Path("release").exists():
-        time.sleep(0.1)
+    # On one line, with no Python call, so that the stack stands motionless.
+    while not os.access("release", os.F_OK): time.sleep(0.1)  # noqa: E701  # fmt: skip
 
 
 def fetch_sample():

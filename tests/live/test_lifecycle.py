@@ -72,7 +72,7 @@ def test_suspending_and_resuming_a_job_harms_nothing(processes, server):
 
     for pid in ranks:
         os.kill(pid, signal.SIGSTOP)
-    wait_for(lambda: "2 stopped" in server.page(), "the page to show it")
+    wait_for(lambda: "2 frozen" in server.page(), "the page to show it")
     step = server.job()["step"]
     for pid in ranks:
         os.kill(pid, signal.SIGCONT)
@@ -169,4 +169,5 @@ def test_steps_arrive_from_a_script_that_is(processes, server, name):
     assert job.wait(120) == 0, job.log.read_text()
     server.wait_for_state("finished")
     assert [(step["step"], step["metrics"]) for step in server.steps(0)] == [(7, {"loss": 0.5})]
+    wait_for(lambda: "1 finished" in server.page(), "the page")
     assert ("gloo operations are not visible" in server.page()) == ("understand" in name)

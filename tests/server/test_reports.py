@@ -28,7 +28,7 @@ def test_a_late_report_keeps_its_steps_but_not_its_state(client):
 
     wait_for(lambda: items(client, "jobs")[0]["step"] == 9, "the monitor")
     assert items(client, "jobs/1/ranks/0/steps") == [step(8, loss=1)]
-    assert "Ended" not in client.get("/jobs/1").text
+    assert "exit" not in client.get("/api/v1/jobs/1/ranks/0").json()["rank"]["state"]
 
 
 def test_extreme_values_are_kept(client):

@@ -70,8 +70,7 @@ class Outbox:
         if "identity" in receipt["wants"]:  # The server does not know us, and stored nothing.
             self._confirmed.clear()
             return
-        if all(sent.clock != receipt["clock"] for sent in self._sent):
-            self._confirmed.pop("stacks", None)  # The witness spoke, perhaps with other stacks.
+        witness_spoke = all(sent.clock != receipt["clock"] for sent in self._sent)
         while self._sent and self._sent[0].clock <= receipt["clock"]:
             sent = self._sent.popleft()
             if sent.clock == receipt["clock"]:
@@ -79,3 +78,5 @@ class Outbox:
                     self._confirmed |= sent.parts
                 if sent.last_step is not None:
                     self._steps.confirm(sent.last_step, stored=not receipt["error"])
+        if witness_spoke or "stacks" in receipt["wants"]:
+            self._confirmed.pop("stacks", None)

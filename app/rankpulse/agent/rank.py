@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 import random
 import sys
 import threading
@@ -12,7 +11,15 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from rankpulse.agent import fault_output, guard, identity, recorders, stacks, torch_hooks, transfers
+from rankpulse.agent import (
+    environment,
+    fault_output,
+    guard,
+    identity,
+    stacks,
+    torch_hooks,
+    transfers,
+)
 from rankpulse.agent.activity import Activity
 from rankpulse.agent.collectives import Collectives
 from rankpulse.agent.group import STILL_AFTER
@@ -37,6 +44,7 @@ class Rank:
         self.steps_are_comparable = True
         self.world_timeout: float | None = None
         self._stage = stage
+        self._setup: dict[str, Any] = {}
         self._server = os.environ["RANKPULSE_SERVER"].strip()
         self._identity = identity.describe(seat)
         self._outbox = Outbox(self.steps, started_at)
@@ -55,7 +63,7 @@ class Rank:
         self._waited_at: float | None = None
         self._progress: object = None
         self._interval, self._slot = 1.0, -1
-        self._asked = self._still = False
+        self._asked = self._still = self._stacks_wanted = False
         fault_output.capture()
         if fault_output.files:
             self.steps.position = Position()
@@ -64,6 +72,7 @@ class Rank:
 
     def enter_stage(self, stage: str) -> None:
         self._stage = stage
+        self._setup = {"versions": environment.versions(), "settings": environment.settings()}
         self._activity.follow_this_thread()
         self._wake.set()
 
@@ -173,6 +182,7 @@ class Rank:
         if "wants" in receipt:
             self._outbox.settle(receipt)
             self._interval, self._asked = receipt["interval"], "operations" in receipt["wants"]
+            self._stacks_wanted |= "stacks" in receipt["wants"]
         return "resend" in receipt
 
     def _say_goodbye(self, route: Route) -> None:
@@ -226,15 +236,15 @@ class Rank:
             state["exit"]["stack_taken"] = "stack" in self._exit
             state["phase"] = self._exit.get("phase") or state.get("phase")
             threads = [self._exit["stack"]] if "stack" in self._exit else None
-        elif state["still"] >= STILL_AFTER:
-            threads = stacks.all_threads(self._activity.thread)
+        elif state["still"] >= STILL_AFTER or self._stacks_wanted:
+            threads, self._stacks_wanted = stacks.all_threads(self._activity.thread), False
         device, gpu = self._device or ("cpu", None)
         about = {
             **self._identity,
             "world": {**self._identity["world"], "timeout": self.world_timeout},
             "device": device,
             "gpu": gpu,
-            "versions": {"python": platform.python_version(), "torch": recorders.torch_version()},
+            **self._setup,
             "witnessed": route.witnessed,
             "groups": self._groups,
             "gaps": gaps[:16],

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
-from fastapi import APIRouter, Path, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 
 from rankpulse.api.common import MAX_ID, Db, FoundJob, FoundWorld, json_reply, replies
-from rankpulse.diagnosis.readings import MAX_WORLD_SIZE
+from rankpulse.api.views import RankNumber
 from rankpulse.protocol import Step
 from rankpulse.store import incidents, jobs, metrics
 
 router = APIRouter(prefix="/api/v1/jobs")
 
+_NO_NUL = r"^[^\x00]*$"
 Cursor = Annotated[int | None, Query(ge=0, le=MAX_ID, description="`next` of the page before.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
+class ListedJob(jobs.Job):
+    incident: incidents.Incident | None  # The gravest that is open.
+
+
 class JobPage(msgspec.Struct):
-    items: list[jobs.Job]
+    items: list[ListedJob]
     next: str | None
 
 
@@ -33,25 +38,43 @@ class StepPage(msgspec.Struct):
     next: str | None
 
 
-class Metrics(msgspec.Struct):
-    items: list[metrics.Series]
-
-
 def _next(positions: list[int], limit: int) -> str | None:
     """Routes fetch one item more than a page, to learn whether another follows."""
     return str(positions[limit - 1]) if len(positions) > limit else None
 
 
+def _filter(
+    name: Annotated[str | None, Query(pattern=_NO_NUL, description="The exact name.")] = None,
+    q: Annotated[
+        str, Query(pattern=_NO_NUL, max_length=200, description="Words in the name or owner.")
+    ] = "",
+    state: Literal["", "trouble", "running", "finished", "failed", "cancelled", "lost"] = "",
+    owner: Annotated[str, Query(pattern=_NO_NUL)] = "",
+) -> jobs.Filter:
+    return jobs.Filter(name, q, state, owner)
+
+
+ChosenFilter = Annotated[jobs.Filter, Depends(_filter)]
+
+
+def with_verdicts(db: Db, found: list[jobs.Job]) -> list[ListedJob]:
+    standing = incidents.open_in_jobs(db, [job.id for job in found])
+    gravest = {incident.job_id: incident for incident in reversed(standing)}
+    return [ListedJob(**msgspec.structs.asdict(job), incident=gravest.get(job.id)) for job in found]
+
+
 @router.get("", responses=replies(JobPage))
 def list_jobs(
     db: Db,
-    name: Annotated[str | None, Query(pattern=r"^[^\x00]*$")] = None,
+    chosen: ChosenFilter,
     cursor: Cursor = None,
     limit: Limit = 100,
 ) -> Response:
     """Jobs, newest first."""
-    found = jobs.newest(db, name, cursor, limit + 1)
-    return json_reply(JobPage(found[:limit], _next([job.id for job in found], limit)))
+    found = jobs.newest(db, chosen, cursor, limit + 1)
+    return json_reply(
+        JobPage(with_verdicts(db, found[:limit]), _next([job.id for job in found], limit))
+    )
 
 
 @router.get("/{job_id}", responses=replies(jobs.Job))
@@ -67,17 +90,11 @@ def list_incidents(db: Db, job: FoundJob, cursor: Cursor = None, limit: Limit = 
     return json_reply(IncidentPage(found[:limit], _next([each.id for each in found], limit)))
 
 
-@router.get("/{job_id}/metrics", responses=replies(Metrics))
-def get_metrics(db: Db, world: FoundWorld) -> Response:
-    """Each metric's lowest, mean and highest value across ranks, in about 600 points at most."""
-    return json_reply(Metrics(metrics.series(db, world.id)))
-
-
 @router.get("/{job_id}/ranks/{rank}/steps", responses=replies(StepPage))
 def list_steps(
     db: Db,
     world: FoundWorld,
-    rank: Annotated[int, Path(ge=0, lt=MAX_WORLD_SIZE)],
+    rank: RankNumber,
     cursor: Cursor = None,
     limit: Limit = 100,
 ) -> Response:

@@ -38,6 +38,8 @@ _ADVISORIES = (nonfinite, hardware, straggler, timeout_mismatch)
 
 @dataclass
 class Diagnosis:
+    world: World
+    waits: Waits
     failure: Verdict | None
     advisories: list[Verdict]
     state: JobState
@@ -61,6 +63,8 @@ def diagnose(world: World, now: float) -> Diagnosis:
         rules = (lost,) if world.standing is None or world.standing.kind == "lost" else ()
     failure = next(filter(None, (rule.find(world, waits, now) for rule in rules)), None)
     return Diagnosis(
+        world=world,
+        waits=waits,
         failure=failure,
         advisories=list(filter(None, (rule.find(world, waits, now) for rule in _ADVISORIES))),
         state=state,

@@ -212,9 +212,10 @@ class Identity(Reading):
     host: Name
     pid: Count
     wrapper_pid: Count | None = None
-    device: Line = "cpu"
+    device: Name = "cpu"
     gpu: Line | None = None
     versions: Annotated[dict[Key, Line], Meta(max_length=32)] = {}
+    settings: Annotated[dict[Key, Line], Meta(max_length=64)] = {}
     witnessed: bool = False
     groups: Annotated[list[Group], Meta(max_length=MAX_GROUPS)] = []
     gaps: Annotated[tuple[Line, ...], Meta(max_length=16)] = ()

@@ -23,6 +23,7 @@ class Rank:
     state: State
     seen_at: float
     threads: list[Thread] = field(default_factory=list)
+    stacks_at: float = 0
 
     @property
     def number(self) -> int:
@@ -97,6 +98,7 @@ class World:
     standing: Verdict | None = None  # The failure that is open, if one is.
     listening_since: float = 0  # Silence from before this is the server's own doing.
     settings: Settings = field(default_factory=Settings)
+    stacks_asked_at: float = 0
 
     @cached_property
     def heard_at(self) -> float:

@@ -6,15 +6,18 @@ import logging
 import threading
 import time
 
-from rankpulse.diagnosis.engine import diagnose
+from rankpulse.diagnosis.engine import Diagnosis, diagnose
 from rankpulse.diagnosis.settings import Settings
+from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.monitor.incidents import reconcile
-from rankpulse.store import incidents, worlds
+from rankpulse.store import incidents, views, worlds
 from rankpulse.store.database import Database
+from rankpulse.views import view
 
 log = logging.getLogger("rankpulse")
 
 _TICK = 0.25
+_DRAW_SECONDS = 0.9
 # After a world's end its last verdict may still be settling.
 _SETTLE_SECONDS = 2.0
 
@@ -24,6 +27,7 @@ class Monitor:
         self._database, self._settings = database, settings
         self.listening_since = self.checked_at = started_at
         self._due: dict[int, float] = {}
+        self._drawn: dict[int, tuple[object, float]] = {}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
 
@@ -50,8 +54,24 @@ class Monitor:
             and now - row.heard_at > self._settings.silence + _SETTLE_SECONDS
         )
         with self._database.writing() as connection:
-            reconcile(connection, row, found, now, rest)
-            worlds.save(connection, row, world, found, rest)
+            worlds.save(connection, row, found, rest)
+            failure = reconcile(connection, row, found, now, rest)
+        # After the commit, so that drawing never delays a verdict.
+        gist = found.state, failure and (failure.kind, failure.culprits)
+        drawn_gist, due = self._drawn.get(row.id, (None, 0))
+        if rest or gist != drawn_gist or time.monotonic() >= due:
+            began = time.monotonic()
+            self._draw(row, found, failure, now)
+            self._drawn[row.id] = gist, began + max(_DRAW_SECONDS, 8 * (time.monotonic() - began))
+
+    def _draw(
+        self, row: worlds.WorldRow, found: Diagnosis, failure: Verdict | None, now: float
+    ) -> None:
+        with self._database.reading() as connection:
+            before = views.load(connection, row.id)
+        drawn = view.build(found, failure, before, now)
+        with self._database.writing() as connection:
+            views.save(connection, row.id, drawn)
 
     def _run(self) -> None:
         while not self._stopping.wait(_TICK):
@@ -66,6 +86,7 @@ class Monitor:
                 self._stopping.wait(2)
                 continue
             self._due = {row.id: self._check_if_due(row) for row in rows}
+            self._drawn = {key: each for key, each in self._drawn.items() if key in self._due}
             self.checked_at = time.time()
 
     def _check_if_due(self, row: worlds.WorldRow) -> float:

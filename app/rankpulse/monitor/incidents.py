@@ -6,18 +6,24 @@ import msgspec
 from sqlalchemy import Connection
 
 from rankpulse.diagnosis.engine import Diagnosis
+from rankpulse.diagnosis.patience import LONG_PHASES
 from rankpulse.diagnosis.verdict import SEVERITIES, Verdict
-from rankpulse.store import incidents
+from rankpulse.store import hosts, incidents
 from rankpulse.store.incidents import Incident
 from rankpulse.store.worlds import WorldRow
+from rankpulse.views.view import Picture, picture_of
 
 # An advisory near its threshold comes and goes. It stays one incident across gaps this short.
 ADVISORY_HOLD = 30.0
+# Stacks and operations are still arriving for this long after an incident opens.
+_GATHERING_SECONDS = 4.0
+_WAITS = {"stall", "init_hang", "lost"}
 
 
 def reconcile(
     connection: Connection, world: WorldRow, found: Diagnosis, now: float, settled: bool
-) -> None:
+) -> Verdict | None:
+    """Return the failure that is open afterwards."""
     standing = incidents.open_in_world(connection, world.id)
     verdicts = {incidents.topic_of(verdict): verdict for verdict in found.verdicts}
     if world.superseded and found.state == "lost":
@@ -25,24 +31,80 @@ def reconcile(
     for topic, incident in list(standing.items()):
         lapsed = topic not in verdicts and now - incident.updated_at > ADVISORY_HOLD
         if found.recovered if topic == "failure" else lapsed:
-            incidents.resolve(connection, standing.pop(topic), now)
+            _resolve(connection, standing.pop(topic), now, "Resolved.")
     for topic, verdict in verdicts.items():
         if topic in standing:
-            _revise(connection, standing[topic], verdict, now)
+            _revise(connection, standing[topic], verdict, found, now)
         else:
-            incidents.open_new(connection, world.job_id, world.id, verdict, now)
-    if world.superseded and settled:
-        for incident in incidents.open_in_world(connection, world.id).values():
-            incidents.resolve(connection, incident, now)
+            _open(connection, world, verdict, found, now)
+    standing = incidents.open_in_world(connection, world.id)
+    for incident in standing.values():
+        _follow_world(connection, incident, found, now)
+        if world.superseded and settled:
+            _resolve(connection, incident, now, "Closed: the job has restarted.")
+    return standing.get("failure")
 
 
-def _revise(connection: Connection, incident: Incident, verdict: Verdict, now: float) -> None:
+def _open(
+    connection: Connection, world: WorldRow, verdict: Verdict, found: Diagnosis, now: float
+) -> None:
+    picture = picture_of(found, verdict)
+    number = incidents.open_new(connection, world.id, verdict, picture, now)
+    if verdict.since is not None:
+        incidents.add_event(connection, number, verdict.since, "The fault began.")
+    incidents.add_event(connection, number, now, f"Opened as {verdict.severity}: {verdict.summary}")
+    hosts.blame(connection, number, verdict.kind, _suspect_hardware(verdict, picture))
+
+
+def _revise(
+    connection: Connection, incident: Incident, verdict: Verdict, found: Diagnosis, now: float
+) -> None:
     # Someone may have been woken already, so an incident never becomes less severe.
     severity = max(verdict.severity, incident.severity, key=SEVERITIES.index)
     # As a wait ends, or while reports lag, the evidence thins. What was known still holds.
-    waits = ("stall", "init_hang", "lost")
-    if incident.culprits and not verdict.culprits and {incident.kind, verdict.kind} <= set(waits):
-        verdict = incident.verdict
-    verdict = msgspec.structs.replace(verdict, severity=severity)
+    thinner = incident.culprits and not verdict.culprits and {incident.kind, verdict.kind} <= _WAITS
+    verdict = msgspec.structs.replace(incident.verdict if thinner else verdict, severity=severity)
     if verdict != incident.verdict or now - incident.updated_at > ADVISORY_HOLD / 6:
-        incidents.revise(connection, incident, verdict, now)
+        incidents.revise(connection, incident.id, verdict, now)
+    other_cause = (verdict.kind, verdict.culprits) != (incident.kind, incident.culprits)
+    if other_cause:
+        incidents.add_event(connection, incident.id, now, f"Revised: {verdict.summary}")
+    if severity != incident.severity:
+        incidents.add_event(connection, incident.id, now, f"Turned {severity}.")
+    if (
+        other_cause
+        or severity != incident.severity
+        or now < incident.opened_at + _GATHERING_SECONDS
+    ):
+        picture = picture_of(found, verdict)
+        # Once the waiting ranks have died of it, the picture of their waits is the one to keep.
+        if other_cause or (not thinner and (picture.chain or not verdict.waiting)):
+            incidents.replace_picture(connection, incident.id, picture)
+        hosts.blame(connection, incident.id, verdict.kind, _suspect_hardware(verdict, picture))
+
+
+def _follow_world(connection: Connection, incident: Incident, found: Diagnosis, now: float) -> None:
+    ended = found.state != "running"
+    if ended != (incident.ended_at is not None):
+        at = max(found.world.heard_at, incident.opened_at) if ended else now
+        incidents.note_end(connection, incident.id, at if ended else None)
+        incidents.add_event(connection, incident.id, at, f"The job's state became {found.state}.")
+
+
+def _resolve(connection: Connection, incident: Incident, now: float, text: str) -> None:
+    incidents.resolve(connection, incident.id, now)
+    incidents.add_event(connection, incident.id, now, text)
+
+
+def _suspect_hardware(verdict: Verdict, picture: Picture) -> set[tuple[str, str]]:
+    """The hosts and devices to count against. Rank 0's host is not bad for saving checkpoints."""
+    places = {(culprit.host, culprit.device) for culprit in picture.culprits}
+    routine = verdict.kind == "stall" and any(
+        each.phase in LONG_PHASES for each in picture.culprits
+    )
+    passing = verdict.is_failure and verdict.severity != "critical"
+    widespread = (
+        len({host for host, _ in places}) > 2
+        or 2 * len(verdict.culprits) > len(picture.rank_map) > 1
+    )
+    return set() if verdict.kind == "desync" or routine or passing or widespread else places

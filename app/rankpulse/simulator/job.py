@@ -64,6 +64,8 @@ class SimulatedJob:
             host=f"sim-{rank // GPUS_PER_HOST:04d}",
             pid=4000 + rank % GPUS_PER_HOST,
             device=f"cuda:{rank % GPUS_PER_HOST}",
+            versions={"python": "3.12.7", "torch": "2.13.0", "nccl": "2.28.9"},
+            settings={"NCCL_DEBUG": "WARN", "NCCL_SOCKET_IFNAME": "ib0"},
             witnessed=True,
             groups=list(self._groups[rank].values()),
         )

@@ -10,6 +10,7 @@ import msgspec
 from rankpulse.agent.uplink import Connection, Refused
 from rankpulse.diagnosis.readings import Exit, Thread
 from rankpulse.protocol import Report
+from rankpulse.simulator import stacks
 from rankpulse.simulator.job import SimulatedJob
 
 _REPORTS_PER_POST = 256
@@ -27,6 +28,7 @@ class Player:
         self._began = time.monotonic()
         self._known: set[int] = set()
         self._asked: set[int] = set()
+        self._stacks_wanted: set[int] = set()
         self._ended: set[int] = set()
         self._stacks: dict[int, list[Thread]] = {}
         self._steps: dict[int, int] = {}
@@ -76,6 +78,8 @@ class Player:
             return None
         state, threads = seen
         state.exit = state.exit or end
+        if rank in self._stacks_wanted:
+            threads = list(threads or stacks.COMPUTING)
         first, last = self._steps.get(rank, 0) + 1, state.step or 0
         return Report(
             process=f"{job.run}-{rank}",
@@ -95,7 +99,10 @@ class Player:
         self._known.add(rank)
         if "operations" in wants:
             self._asked.add(rank)
-        if report.stacks:
+        if "stacks" in wants:
+            self._stacks_wanted.add(rank)
+        elif report.stacks:
+            self._stacks_wanted.discard(rank)
             self._stacks[rank] = report.stacks
         if report.steps:
             self._steps[rank] = report.steps[-1].step

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, exists, select
+from sqlalchemy import Connection, exists, func, select
 
 from rankpulse.diagnosis.engine import JobState
 from rankpulse.store.schema import incidents, jobs
@@ -25,6 +25,13 @@ class Job(msgspec.Struct):
     heard_at: float
 
 
+class Filter(NamedTuple):
+    name: str | None = None
+    q: str = ""
+    state: str = ""
+    owner: str = ""
+
+
 def _load(connection: Connection, query: Any) -> list[Job]:
     return [Job(**row) for row in connection.execute(query).mappings()]
 
@@ -33,22 +40,48 @@ def get(connection: Connection, job_id: int) -> Job | None:
     return next(iter(_load(connection, select(jobs).where(jobs.c.id == job_id))), None)
 
 
-def newest(connection: Connection, name: str | None, before: int | None, limit: int) -> list[Job]:
-    query = select(jobs).order_by(jobs.c.id.desc()).limit(limit)
-    if name is not None:
-        query = query.where(jobs.c.name == name)
-    if before is not None:
-        query = query.where(jobs.c.id < before)
-    return _load(connection, query)
+def newest(connection: Connection, chosen: Filter, before: int | None, limit: int) -> list[Job]:
+    query = _matching(chosen).order_by(jobs.c.id.desc()).limit(limit)
+    return _load(connection, query if before is None else query.where(jobs.c.id < before))
 
 
-def by_urgency(connection: Connection, offset: int, limit: int) -> list[Job]:
-    """Running jobs in trouble, then other running jobs, then the rest, each newest first."""
-    running = jobs.c.state == "running"
-    failing = exists().where(
-        incidents.c.job_id == jobs.c.id,
-        incidents.c.topic == "failure",
-        incidents.c.resolved_at.is_(None),
-    )
-    order = (running & failing).desc(), running.desc(), jobs.c.id.desc()
-    return _load(connection, select(jobs).order_by(*order).offset(offset).limit(limit))
+def by_urgency(connection: Connection, chosen: Filter, offset: int, limit: int) -> list[Job]:
+    """Running jobs in trouble, the gravest first, then other running jobs, then the rest."""
+    failure = incidents.c.topic == "failure"
+    critical = _in_trouble(failure, incidents.c.severity == "critical")
+    urgency = critical, _in_trouble(failure), _in_trouble(), jobs.c.state == "running", jobs.c.id
+    query = _matching(chosen).order_by(*(each.desc() for each in urgency))
+    return _load(connection, query.offset(offset).limit(limit))
+
+
+def counts(connection: Connection) -> dict[str, int]:
+    """Jobs by state, and those that are running with an open failure or advisory."""
+    by_state = connection.execute(select(jobs.c.state, func.count()).group_by(jobs.c.state))
+    found = {str(state): int(count) for state, count in by_state}
+    for name, topic in (("trouble", []), ("failing", [incidents.c.topic == "failure"])):
+        counted = select(func.count()).select_from(jobs).where(_in_trouble(*topic))
+        found[name] = connection.execute(counted).scalar_one()
+    return found
+
+
+def _in_trouble(*conditions: Any) -> Any:
+    unresolved = incidents.c.job_id == jobs.c.id, incidents.c.resolved_at.is_(None)
+    return (jobs.c.state == "running") & exists().where(*unresolved, *conditions)
+
+
+def _matching(chosen: Filter) -> Any:
+    query = select(jobs)
+    for word in chosen.q.split():
+        in_name, in_owner = (
+            jobs.c[each].icontains(word, autoescape=True) for each in ("name", "owner")
+        )
+        query = query.where(in_name | in_owner)
+    if chosen.name is not None:
+        query = query.where(jobs.c.name == chosen.name)
+    if chosen.owner:
+        query = query.where(jobs.c.owner == chosen.owner)
+    if chosen.state:
+        query = query.where(
+            _in_trouble() if chosen.state == "trouble" else jobs.c.state == chosen.state
+        )
+    return query

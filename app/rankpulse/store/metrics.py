@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections import defaultdict
+from typing import NamedTuple
 
 import msgspec
 from sqlalchemy import BigInteger, Connection, case, cast, func, literal_column, select
 
 from rankpulse.protocol import Step
+from rankpulse.store import summaries
 from rankpulse.store.database import document, upsert
 from rankpulse.store.schema import metrics, ranks, steps
 
 MAX_POINTS = 600
 MAX_SERIES = 64
-# Postgres raises on overflow and underflow, so summaries stay far from both. Records are exact.
-_LARGEST, _SMALLEST = 1e150, 1e-150
+_MAX_OUTLIERS = 300
+_RANK_RECORDS = 2000
+_STEPS_PER_QUERY = 5000
+
+
+class Record(NamedTuple):
+    world_id: int
+    rank_id: int
+    rank: int
+    step: Step
+
+
+class Outlier(msgspec.Struct):
+    step: int
+    rank: int
+    value: float
 
 
 class Series(msgspec.Struct):
-    """One metric. A point covers all ranks, and several steps when there are many."""
+    """One metric. A point covers all ranks, and several steps when there are many.
+
+    The band runs from the lowest value to the highest, leaving out the outliers.
+    """
 
     name: str
     step: list[int] = []
@@ -27,96 +46,113 @@ class Series(msgspec.Struct):
     high: list[float | None] = []
     nan: list[int] = []
     infinite: list[int] = []
+    outliers: list[Outlier] = []
 
 
-def store(connection: Connection, records: list[tuple[int, int, Step]]) -> None:
-    """`records` holds a world's id, a rank's id and a step."""
-    unique = {(rank_id, step.index): (world_id, step) for world_id, rank_id, step in records}
+def store(connection: Connection, records: list[Record]) -> None:
+    unique = {(record.rank_id, record.step.index): record for record in records}
     if not unique:
         return
-    added = connection.execute(
-        upsert(connection, steps)
-        .on_conflict_do_nothing()
-        .returning(steps.c.rank_id, steps.c.position),
-        [
-            {
-                "rank_id": rank,
-                "position": index,
-                "step": step.step,
-                "metrics": document(step.metrics),
-            }
-            for (rank, index), (_, step) in unique.items()
-        ],
-    )
-    values: dict[tuple[int, str, int], list[float | str]] = {}
-    for rank_id, position in added:
-        world_id, step = unique[rank_id, position]
+    rows = [
+        {
+            "rank_id": rank_id,
+            "position": index,
+            "step": step.step,
+            "metrics": document(step.metrics),
+        }
+        for (rank_id, index), (_, _, _, step) in unique.items()
+    ]
+    new = upsert(connection, steps).on_conflict_do_nothing()
+    values: dict[tuple[int, str], dict[int, list[tuple[int, float | str]]]] = defaultdict(dict)
+    for key in connection.execute(new.returning(steps.c.rank_id, steps.c.position), rows):
+        world_id, _, rank, step = unique[key.rank_id, key.position]
         for name, value in step.metrics.items():
-            values.setdefault((world_id, name, step.step), []).append(value)
-    if values:
+            values[world_id, name].setdefault(step.step, []).append((rank, value))
+    merged = []
+    for (world_id, name), by_step in values.items():
+        known = _summaries(connection, world_id, name, list(by_step))
+        merged += [
+            {"world_id": world_id, "name": name, "step": n, **summaries.add(known.get(n), added)}
+            for n, added in by_step.items()
+        ]
+    if merged:
+        statement, keys = upsert(connection, metrics), ["world_id", "name", "step"]
+        replacement = {name: statement.excluded[name] for name in merged[0] if name not in keys}
         connection.execute(
-            _merge(connection), [_summary(*key, each) for key, each in values.items()]
+            statement.on_conflict_do_update(index_elements=keys, set_=replacement), merged
         )
 
 
-def _summary(world_id: int, name: str, step: int, values: list[float | str]) -> dict[str, Any]:
-    finite = [value for value in values if not isinstance(value, str)]
-    mean = sum(min(max(value, -_LARGEST), _LARGEST) for value in finite) / max(len(finite), 1)
+def _summaries(
+    connection: Connection, world_id: int, name: str, numbers: list[int]
+) -> dict[int, summaries.Summary]:
+    query = select(metrics).where(metrics.c.world_id == world_id, metrics.c.name == name)
     return {
-        "world_id": world_id,
-        "name": name,
-        "step": step,
-        "low": min(finite, default=None),
-        "high": max(finite, default=None),
-        "mean": mean if abs(mean) > _SMALLEST else 0.0,
-        "finite": len(finite),
-        "nan": values.count("NaN"),
-        "infinite": len(values) - len(finite) - values.count("NaN"),
+        row["step"]: dict(row)
+        for first in range(0, len(numbers), _STEPS_PER_QUERY)
+        for row in connection.execute(
+            query.where(metrics.c.step.in_(numbers[first : first + _STEPS_PER_QUERY]))
+        ).mappings()
     }
 
 
-def _merge(connection: Connection) -> Any:
-    statement = upsert(connection, metrics)
-    old, new = metrics.c, statement.excluded
-    weighted = (old.mean * old.finite + new.mean * new.finite) / (old.finite + new.finite)
-    return statement.on_conflict_do_update(
-        index_elements=["world_id", "name", "step"],
-        set_={
-            "low": case((new.low < old.low, new.low), else_=func.coalesce(old.low, new.low)),
-            "high": case((new.high > old.high, new.high), else_=func.coalesce(old.high, new.high)),
-            "mean": case((new.finite > 0, weighted), else_=old.mean),
-            **{name: old[name] + new[name] for name in ("finite", "nan", "infinite")},
-        },
-    )
-
-
 def series(connection: Connection, world_id: int) -> list[Series]:
-    column, of_world = metrics.c, metrics.c.world_id == world_id
-    spans = connection.execute(
-        select(column.name, func.min(column.step), func.max(column.step))
-        .where(of_world)
-        .group_by(column.name)
-        .order_by(column.name)
-        .limit(MAX_SERIES)
-    ).all()
-    found = []
-    for name, first, last in spans:
-        width = literal_column(str((last - first) // MAX_POINTS + 1), BigInteger)
-        points = connection.execute(
-            select(
-                func.min(column.step),
-                func.min(column.low),
-                func.avg(case((column.finite > 0, column.mean))),
-                func.max(column.high),
-                cast(func.sum(column.nan), BigInteger),
-                cast(func.sum(column.infinite), BigInteger),
-            )
-            .where(of_world, column.name == name)
-            .group_by(column.step // width)
-            .order_by(func.min(column.step))
-        )
-        found.append(Series(name, *map(list, zip(*points, strict=True))))
+    found: list[Series] = []
+    # One seek in the index for each name, where DISTINCT would read every row.
+    following = select(func.min(metrics.c.name)).where(metrics.c.world_id == world_id)
+    name = connection.scalar(following)
+    while name is not None and len(found) < MAX_SERIES:
+        found.append(_series(connection, world_id, name))
+        name = connection.scalar(following.where(metrics.c.name > name))
     return found
+
+
+def _series(connection: Connection, world_id: int, name: str) -> Series:
+    column = metrics.c
+    ours = (column.world_id == world_id) & (column.name == name)
+    first, last = (
+        connection.execute(select(end(column.step)).where(ours)).scalar_one()
+        for end in (func.min, func.max)
+    )
+    width = literal_column(str((last - first) // MAX_POINTS + 1), BigInteger)
+    points = connection.execute(
+        select(
+            func.min(column.step),
+            func.min(column.band_low),
+            func.avg(case((column.finite > 0, column.mean))),
+            func.max(column.band_high),
+            cast(func.sum(column.nan), BigInteger),
+            cast(func.sum(column.infinite), BigInteger),
+        )
+        .where(ours)
+        .group_by(column.step // width)
+        .order_by(func.min(column.step))
+    )
+    found = Series(name, *map(list, zip(*points, strict=True)))
+    for side, order in (("low", column.low.asc()), ("high", column.high.desc())):
+        apart = select(column.step, column[f"{side}_rank"], column[side]).order_by(order)
+        apart = apart.where(ours, column[side] != column[f"band_{side}"]).limit(_MAX_OUTLIERS)
+        found.outliers += [Outlier(*row) for row in connection.execute(apart)]
+    return found
+
+
+def series_of_rank(connection: Connection, world_id: int, rank: int) -> list[Series]:
+    latest = connection.execute(
+        select(steps.c.step, steps.c.metrics)
+        .join(ranks)
+        .where(ranks.c.world_id == world_id, ranks.c.rank == rank)
+        .order_by(steps.c.position.desc())
+        .limit(_RANK_RECORDS)
+    )
+    found: dict[str, Series] = {}
+    for step, values in sorted(latest, key=lambda row: row.step):
+        for name, value in msgspec.json.decode(values).items():
+            one = found.setdefault(name, Series(name))
+            one.step.append(step)
+            one.mean.append(None if isinstance(value, str) else value)
+            one.nan.append(int(value == "NaN"))
+            one.infinite.append(int(value in ("Infinity", "-Infinity")))
+    return [found[name] for name in sorted(found)[:MAX_SERIES]]
 
 
 def of_rank(connection: Connection, world_id: int, rank: int, after: int, limit: int) -> list[Step]:

@@ -57,6 +57,7 @@ def place(
         {
             "world_id": world.id,
             "rank": identity.rank,
+            "host": identity.host,
             "process": process,
             "started_at": started_at,
             "seen_at": seen_at,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, Text, bindparam, case, func, select, update
+from sqlalchemy import Connection, Double, Text, bindparam, case, func, select, update
 
 from rankpulse.protocol import Receipt, Report
 from rankpulse.store import metrics, placement
@@ -22,7 +22,9 @@ class Arrival(NamedTuple):
 class _Seat(NamedTuple):
     rank_id: int
     world_id: int
+    rank: int
     wants_operations: bool = False
+    wants_stacks: bool = False
 
 
 _UPDATE_RANK = (
@@ -34,6 +36,7 @@ _UPDATE_RANK = (
         state=bindparam("new_state"),
         identity=func.coalesce(bindparam("new_identity", type_=Text), ranks.c.identity),
         stacks=func.coalesce(bindparam("new_stacks", type_=Text), ranks.c.stacks),
+        stacks_at=func.coalesce(bindparam("new_stacks_at", type_=Double), ranks.c.stacks_at),
     )
 )
 
@@ -57,15 +60,19 @@ def store(connection: Connection, arrivals: list[Arrival]) -> list[Receipt]:
                 connection, report.process, bare, taken_at - running_for, taken_at, listening_since
             )
             if placed:
-                seat = seats[report.process] = _Seat(*placed)
+                seat = seats[report.process] = _Seat(*placed, bare.rank)
         if seat is None:
             continue
         if seat.wants_operations:
             receipt.wants.append("operations")
+        if seat.wants_stacks and report.stacks is None:
+            receipt.wants.append("stacks")
         for group in identity.groups if identity else ():
             definitions[seat.world_id, group.key] = document(group)
         rows.append(_row(report, bare, taken_at))
-        steps += [(seat.world_id, seat.rank_id, step) for step in report.steps]
+        steps += [
+            metrics.Record(seat.world_id, seat.rank_id, seat.rank, step) for step in report.steps
+        ]
         heard[seat.world_id] = max(taken_at, heard.get(seat.world_id, 0))
     if rows:
         connection.execute(_UPDATE_RANK, rows)
@@ -81,7 +88,14 @@ def store(connection: Connection, arrivals: list[Arrival]) -> list[Receipt]:
 
 def _seats(connection: Connection, processes: set[str]) -> dict[str, _Seat]:
     found = connection.execute(
-        select(ranks.c.process, ranks.c.id, ranks.c.world_id, worlds.c.wants_operations)
+        select(
+            ranks.c.process,
+            ranks.c.id,
+            ranks.c.world_id,
+            ranks.c.rank,
+            worlds.c.wants_operations,
+            ranks.c.stacks_at < worlds.c.stacks_asked_at,
+        )
         .join(worlds)
         .where(ranks.c.process.in_(processes))
     )
@@ -96,6 +110,7 @@ def _row(report: Report, identity: object, taken_at: float) -> dict[str, Any]:
         "new_state": document(report.state),
         "new_identity": None if identity is None else document(identity),
         "new_stacks": None if report.stacks is None else document(report.stacks),
+        "new_stacks_at": None if report.stacks is None else taken_at,
     }
 
 

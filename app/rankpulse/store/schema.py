@@ -64,6 +64,7 @@ worlds = Table(
     Column("heard_at", Double, nullable=False),
     Column("watched", Boolean, nullable=False, index=True),
     Column("wants_operations", Boolean, nullable=False),
+    Column("stacks_asked_at", Double, nullable=False, default=0),
     Column("history", Text, nullable=False),
     Index(None, "job_id"),
     sqlite_autoincrement=True,
@@ -75,6 +76,7 @@ ranks = Table(
     Column("id", Id, primary_key=True),
     _parent("world"),
     Column("rank", Integer, nullable=False),
+    Column("host", Text, nullable=False),
     Column("process", Text, nullable=False, unique=True),
     Column("started_at", Double, nullable=False),
     Column("seen_at", Double, nullable=False),
@@ -82,7 +84,12 @@ ranks = Table(
     Column("identity", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("stacks", Text, nullable=False),
+    Column("stacks_at", Double, nullable=False, default=0),
     UniqueConstraint("world_id", "rank"),
+)
+
+views = Table(
+    "views", metadata, _parent("world", primary_key=True), Column("view", Text, nullable=False)
 )
 
 groups = Table(
@@ -109,26 +116,49 @@ metrics = Table(
     _parent("world", primary_key=True),
     Column("name", Text, primary_key=True),
     Column("step", BigInteger, primary_key=True),
-    Column("low", Double),
-    Column("high", Double),
+    *(
+        Column(f"{kind}{side}", Double)
+        for side in ("low", "high")
+        for kind in ("", "second_", "band_")
+    ),
+    Column("low_rank", Integer),
+    Column("high_rank", Integer),
     Column("mean", Double, nullable=False),
     Column("finite", Integer, nullable=False),
     Column("nan", Integer, nullable=False),
     Column("infinite", Integer, nullable=False),
+    sqlite_with_rowid=False,
 )
 
+# No foreign keys: an incident outlives its job.
 incidents = Table(
     "incidents",
     metadata,
     Column("id", Id, primary_key=True),
-    _parent("job"),
-    _parent("world"),
+    Column("job_id", Id, nullable=False, index=True),
+    Column("job_name", Text, nullable=False),
+    Column("simulated", Boolean, nullable=False),
+    Column("world_id", Id, nullable=False, index=True),
+    Column("world_size", Integer, nullable=False),
+    Column("step", BigInteger),
     Column("topic", Text, nullable=False),  # "failure", or an advisory's kind.
-    Column("verdict", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("severity", Text, nullable=False),
     Column("opened_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
     Column("resolved_at", Double),
-    Index(None, "job_id"),
-    Index(None, "world_id"),
+    Column("ended_at", Double),
+    Column("verdict", Text, nullable=False),
+    Column("timeline", Text, nullable=False),
+    Column("picture", Text, nullable=False),
     sqlite_autoincrement=True,
+)
+
+blames = Table(
+    "blames",
+    metadata,
+    _parent("incident", primary_key=True),
+    Column("host", Text, primary_key=True),
+    Column("device", Text, primary_key=True),
+    Column("kind", Text, nullable=False),
 )

@@ -29,6 +29,7 @@ class WorldRow(NamedTuple):
     state: str
     heard_at: float
     history: str
+    stacks_asked_at: float
     superseded: bool
 
 
@@ -53,28 +54,38 @@ def current(rows: list[WorldRow]) -> WorldRow:
 
 def snapshot(connection: Connection, row: WorldRow) -> World:
     found = connection.execute(
-        select(ranks.c.rank, ranks.c.identity, ranks.c.state, ranks.c.seen_at, ranks.c.stacks)
+        select(
+            ranks.c.rank,
+            ranks.c.identity,
+            ranks.c.state,
+            ranks.c.seen_at,
+            ranks.c.stacks,
+            ranks.c.stacks_at,
+        )
         .where(ranks.c.world_id == row.id)
         .order_by(ranks.c.rank)
     )
     stacks: dict[str, list[Thread]] = {}  # Most ranks of a stopped job have the same ones.
     members = {}
-    for number, identity, state, seen_at, threads in found:
+    for number, identity, state, seen_at, threads, stacks_at in found:
         if threads not in stacks:
             stacks[threads] = _threads(threads)
-        members[number] = Rank(_identity(identity), _state(state), seen_at, stacks[threads])
+        members[number] = Rank(
+            _identity(identity), _state(state), seen_at, stacks[threads], stacks_at
+        )
     definitions = connection.scalars(select(groups.c.definition).where(groups.c.world_id == row.id))
     return World(
         size=row.size,
         ranks=members,
         groups={group.key: group for group in map(_group, definitions)},
         history=msgspec.json.decode(row.history, type=History),
+        stacks_asked_at=row.stacks_asked_at,
     )
 
 
-def save(connection: Connection, row: WorldRow, world: World, found: Diagnosis, rest: bool) -> None:
+def save(connection: Connection, row: WorldRow, found: Diagnosis, rest: bool) -> None:
     """With `rest`, the world is left alone until a new report comes."""
-    stepping = [rank.state for rank in world.ranks.values() if rank.state.step is not None]
+    stepping = [rank.state for rank in found.world.ranks.values() if rank.state.step is not None]
     furthest = max(stepping, key=lambda state: state.step or 0, default=State())
     connection.execute(
         update(worlds)

@@ -1,70 +1,81 @@
-"""The job list and a job's page. Each polls its own address, and htmx swaps in what changed."""
+"""The pages. Each shows what its JSON twin gives, and polls its own address for changes."""
 
 from __future__ import annotations
 
 from typing import Annotated
+from urllib.parse import urlencode, urljoin
 
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import HTMLResponse
 
 from rankpulse.api.common import Db, FoundJob, FoundWorld
-from rankpulse.store import incidents, jobs, worlds
-from rankpulse.web import rank_table
+from rankpulse.api.incidents import FoundHosts, FoundIncident
+from rankpulse.api.jobs import ChosenFilter, with_verdicts
+from rankpulse.api.views import FoundJobView, FoundRankView
+from rankpulse.store import jobs
+from rankpulse.views import setup
 from rankpulse.web.rendering import render
 
 router = APIRouter(include_in_schema=False)
 _JOBS_PER_PAGE = 50
-_INCIDENTS_SHOWN = 20
 
 
 @router.get("/")
-def job_list(
-    request: Request, db: Db, page: Annotated[int, Query(ge=1, le=10**9)] = 1
+def cluster_page(
+    request: Request, db: Db, chosen: ChosenFilter, page: Annotated[int, Query(ge=1, le=10**9)] = 1
 ) -> HTMLResponse:
-    found = jobs.by_urgency(db, (page - 1) * _JOBS_PER_PAGE, _JOBS_PER_PAGE + 1)
-    gravest: dict[int, incidents.Incident] = {}
-    for incident in incidents.open_in_jobs(db, [job.id for job in found]):
-        gravest.setdefault(incident.job_id, incident)
+    found = jobs.by_urgency(db, chosen, (page - 1) * _JOBS_PER_PAGE, _JOBS_PER_PAGE + 1)
+    query = {name: value for name, value in chosen._asdict().items() if value}
+    # Only the browser knows the address that a reverse proxy gives this server.
+    address = request.headers.get("hx-current-url", "")
+    server = address.partition("?")[0].partition("#")[0] or urljoin(str(request.url), ".")
     return render(
         request,
-        "jobs.html",
-        jobs=found[:_JOBS_PER_PAGE],
-        incidents=gravest,
+        "cluster.html",
+        jobs=with_verdicts(db, found[:_JOBS_PER_PAGE]),
+        chosen=chosen,
+        query=urlencode(query),
+        counts=jobs.counts(db),
         page=page,
         more=len(found) > _JOBS_PER_PAGE,
-        server=str(request.base_url).rstrip("/"),
+        server=server.rstrip("/"),
     )
 
 
 @router.get("/jobs/{job_id}")
-def job_page(request: Request, db: Db, job: FoundJob, row: FoundWorld) -> HTMLResponse:
-    standing = incidents.open_in_jobs(db, [job.id])
-    failure = next((each for each in standing if each.is_failure), None)
-    all_worlds = worlds.of_job(db, job.id)
-    if failure and "world" not in request.query_params:
-        row = next(each for each in all_worlds if each.id == failure.world_id)
-    elif failure and failure.world_id != row.id:
-        failure = incidents.open_in_world(db, row.id).get("failure")
-    world = worlds.snapshot(db, row)
-    world.settings = request.app.state.settings
-    ranks = world.ranks.values()
-    gaps = list(dict.fromkeys(gap for rank in ranks for gap in rank.identity.gaps))[:8]
-    if dropped := sum(rank.state.dropped_steps for rank in ranks):
-        gaps.append(f"Agents dropped {dropped:,} step records that they could not deliver.")
-    recent = incidents.of_job(db, job.id, None, _INCIDENTS_SHOWN)
+def job_page(request: Request, found: FoundJobView) -> HTMLResponse:
+    fields = {name: getattr(found, name) for name in found.__struct_fields__}
+    return render(request, "job.html", **fields)
+
+
+@router.get("/jobs/{job_id}/ranks/{rank}")
+def rank_page(
+    request: Request, job: FoundJob, world: FoundWorld, found: FoundRankView
+) -> HTMLResponse:
+    own = setup.facts(found.rank.identity)
+    facts = [
+        (name, own.get(name, setup.UNSET), found.usual.get(name, own.get(name)))
+        for name in own | found.usual
+    ]
     return render(
         request,
-        "job.html",
+        "rank.html",
         job=job,
-        world=row,
-        worlds=all_worlds,
-        reporting=len(ranks),
-        failure=failure,
-        advisories=[each for each in standing if not each.is_failure and each.world_id == row.id],
-        past=[each for each in recent if each.resolved_at is not None],
-        table=rank_table.build(world, failure, running=row.state == "running"),
-        gaps=gaps,
+        world=world,
+        record=found.rank,
+        condition=found.condition,
+        facts=sorted(facts, key=lambda fact: fact[1] == fact[2]),
     )
+
+
+@router.get("/incidents/{incident_id}")
+def incident_page(request: Request, db: Db, incident: FoundIncident) -> HTMLResponse:
+    return render(request, "incident.html", incident=incident, job=jobs.get(db, incident.job_id))
+
+
+@router.get("/hosts")
+def hosts_page(request: Request, found: FoundHosts) -> HTMLResponse:
+    return render(request, "hosts.html", hosts=found)
 
 
 def error_page(request: Request, status: int, message: str) -> HTMLResponse:

@@ -15,6 +15,7 @@ from markupsafe import Markup, escape
 from rankpulse import __version__, bundled
 from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.readings import Frame
+from rankpulse.views.conditions import CONDITIONS
 
 KINDS = {
     "stall": "Stall",
@@ -49,6 +50,17 @@ def _frame_runs(stack: list[Frame]) -> list[tuple[bool, list[Frame]]]:
     return [(library, list(run)) for library, run in groupby(reversed(stack), wording.is_library)]
 
 
+def _colour(op: str) -> str:
+    """The CSS class of an operation's family."""
+    families = ("allreduce", "allgather", "reduce_scatter", "broadcast", "alltoall")
+    return next((f"op-{name}" for name in families if name in op.lower()), "op-other")
+
+
+def _runs(letters: str) -> str:
+    """For example "w137c1w118"."""
+    return "".join(f"{letter}{len(list(run))}" for letter, run in groupby(letters))
+
+
 def _pace(seconds: float | None) -> str:
     if seconds is None:
         return ""
@@ -71,6 +83,12 @@ _templates.filters.update(
     with_code=_with_code,
     pace=_pace,
     kind=KINDS.get,
+    condition=CONDITIONS.get,
+    moment=wording.moment,
+    number="{:,}".format,
+    sentence=lambda text: text[:1].upper() + text[1:],
+    colour=_colour,
+    runs=_runs,
 )
 
 

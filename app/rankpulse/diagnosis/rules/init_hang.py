@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from rankpulse.diagnosis import patience, wording
-from rankpulse.diagnosis.snapshot import World
+from rankpulse.diagnosis.snapshot import Rank, World
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.diagnosis.waits import Waits
 
 _DEFAULT_TIMEOUT = 600.0
+
+
+def _motionless_for(rank: Rank) -> float:
+    if rank.state.exit:
+        return float("inf")
+    return rank.state.motionless + (rank.state.frozen.seconds if rank.state.frozen else 0)
 
 
 def find(world: World, waits: Waits, now: float) -> Verdict | None:
@@ -18,15 +24,12 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
     first = max(joining, key=lambda rank: rank.state.still)
     seconds, since = first.state.still, first.seen_at - first.state.still
     timeout = first.identity.world.timeout or _DEFAULT_TIMEOUT
-    late = [
-        r for r in world.ranks.values() if r.state.stage == "starting" and r.seen_at > since + 1
-    ]
-    late += [r for r in world.ranks.values() if r.state.stage == "starting" and r.state.exit]
-    late = list({rank.number: rank for rank in late}.values())
+    starting = [rank for rank in world.ranks.values() if rank.state.stage == "starting"]
+    late = [rank for rank in starting if rank.seen_at > since + 1 or rank.state.exit]
     unheard = [number for number in range(world.size) if number not in world.ranks]
-    stuck = [rank for rank in late if rank.state.exit or not patience.is_working(world, rank)]
+    stuck = [rank for rank in late if _motionless_for(rank) >= settings.wait_warning]
     if stuck:
-        seconds = min(seconds, max(r.still if not r.state.exit else seconds for r in stuck))
+        seconds = min(seconds, max(map(_motionless_for, stuck)))
         severity = patience.severity(world, seconds, stuck, timeout)
     elif seconds < settings.join_warning and seconds < timeout / 2:
         severity = None

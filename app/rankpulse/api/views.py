@@ -1,0 +1,139 @@
+"""The JSON twins of a job's page and a rank's page."""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
+
+from rankpulse.api.common import Db, FoundJob, FoundWorld, json_reply, replies
+from rankpulse.diagnosis.readings import MAX_WORLD_SIZE
+from rankpulse.store import incidents, jobs, metrics, views, worlds
+from rankpulse.views.trends import Heat
+from rankpulse.views.view import View
+
+router = APIRouter(prefix="/api/v1/jobs/{job_id}")
+RankNumber = Annotated[int, Path(ge=0, lt=MAX_WORLD_SIZE)]
+_INCIDENTS_SHOWN = 20
+
+
+class WorldBrief(msgspec.Struct):
+    id: int
+    attempt: int
+    size: int
+    state: str
+    heard_at: float
+    superseded: bool
+
+
+class JobView(msgspec.Struct):
+    job: jobs.Job
+    world: WorldBrief
+    worlds: list[WorldBrief]
+    failure: incidents.Incident | None
+    advisories: list[incidents.Incident]
+    earlier: list[incidents.Incident]
+    view: View | None  # None until the world has been diagnosed once.
+
+
+class RankView(msgspec.Struct):
+    rank: views.RankRecord
+    condition: str
+    usual: dict[str, str]  # Versions and settings that differ among ranks, as most have them.
+
+
+class Mark(msgspec.Struct):
+    step: int
+    kind: str
+    label: str
+
+
+class Metrics(msgspec.Struct):
+    items: list[metrics.Series]
+    marks: list[Mark]
+    heat: Heat
+
+
+def _brief(row: worlds.WorldRow) -> WorldBrief:
+    return WorldBrief(row.id, row.attempt, row.size, row.state, row.heard_at, row.superseded)
+
+
+def _job_view(request: Request, db: Db, job: FoundJob, row: FoundWorld) -> JobView:
+    rows, standing = worlds.of_job(db, job.id), incidents.open_in_jobs(db, [job.id])
+    if standing and standing[0].is_failure and "world" not in request.query_params:
+        row = next(each for each in rows if each.id == standing[0].world_id)
+    standing = [each for each in standing if each.world_id == row.id]
+    shown = {each.id for each in standing}
+    recent = incidents.of_job(db, job.id, None, _INCIDENTS_SHOWN)
+    return JobView(
+        job=job,
+        world=_brief(row),
+        worlds=[_brief(each) for each in rows],
+        failure=next((each for each in standing if each.is_failure), None),
+        advisories=[each for each in standing if not each.is_failure],
+        earlier=[each for each in recent if each.id not in shown],
+        view=views.load(db, row.id),
+    )
+
+
+def _rank_view(db: Db, world: FoundWorld, rank: RankNumber) -> RankView:
+    if (record := views.rank(db, world.id, rank)) is None:
+        raise HTTPException(404, f"rank {rank} of job {world.job_id} has not reported")
+    if (view := views.load(db, world.id)) is None:
+        return RankView(record, "j", {})
+    usual = {difference.name: difference.usual for difference in view.differences}
+    return RankView(record, view.picture.rank_map[rank], usual)
+
+
+FoundJobView = Annotated[JobView, Depends(_job_view)]
+FoundRankView = Annotated[RankView, Depends(_rank_view)]
+
+
+@router.get("/view", responses=replies(JobView))
+def get_view(found: FoundJobView) -> Response:
+    """All that the job's page shows, apart from its charts."""
+    return json_reply(found)
+
+
+@router.get("/map", responses=replies(views.Arrangement))
+def get_map(db: Db, world: FoundWorld, by: str = "host") -> Response:
+    """The ranks in blocks, by host or by one of the reply's `choices`."""
+    if (found := views.arrangement(db, world.id, by)) is None:
+        raise HTTPException(404, "`by` is not one of this world's choices")
+    return json_reply(found)
+
+
+@router.get("/metrics", responses=replies(Metrics))
+def get_metrics(db: Db, world: FoundWorld) -> Response:
+    """Each metric across ranks in about 600 points at most, and who was waited for."""
+    series, view = metrics.series(db, world.id), views.load(db, world.id)
+    marks = [Mark(mark.step, "phase", mark.name) for mark in (view.phases if view else ())]
+    opened = incidents.steps_in_world(db, world.id, _INCIDENTS_SHOWN)
+    marks += [Mark(step, "incident", kind) for step, kind in opened]
+    if series and world.attempt > 1:
+        began = min(each.step[0] for each in series)
+        marks.append(Mark(began, "restart", f"attempt {world.attempt}"))
+    if series and world.superseded:
+        marks.append(Mark(max(each.step[-1] for each in series), "restart", "restarted"))
+    return json_reply(Metrics(series, marks, view.heat if view else Heat()))
+
+
+@router.get("/ranks/{rank}", responses=replies(RankView))
+def get_rank(found: FoundRankView) -> Response:
+    """One rank's identity, groups, state and stacks."""
+    return json_reply(found)
+
+
+@router.get("/ranks/{rank}/metrics", responses=replies(Metrics))
+def get_rank_metrics(db: Db, world: FoundWorld, rank: RankNumber) -> Response:
+    """One rank's latest 2,000 step records, as series."""
+    return json_reply(Metrics(metrics.series_of_rank(db, world.id, rank), [], Heat()))
+
+
+@router.post("/stacks", status_code=204)
+def ask_for_stacks(request: Request, world: FoundWorld) -> None:
+    """Ask every rank for its stacks. They arrive with its next report."""
+    with request.app.state.database.writing() as connection:
+        views.ask_for_stacks(connection, world.id, time.time())

@@ -1,0 +1,64 @@
+"""One word for how each rank is doing."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.snapshot import Rank, World
+from rankpulse.diagnosis.waits import Waits
+
+# The rank map has one of these letters for each rank. The gravest comes first.
+CONDITIONS = {
+    "c": "At fault",
+    "d": "Ended",
+    "z": "Frozen",
+    "x": "Silent",
+    "s": "Standing still",
+    "w": "Waiting",
+    "r": "Running",
+    "j": "Starting",
+    "f": "Finished",
+    "n": "Not reporting",
+}
+_FREEZES = {"gil": "holding the GIL", "stopped": "stopped", "disk": "stuck in I/O"}
+
+
+class Condition(NamedTuple):
+    letter: str
+    detail: str = ""
+
+
+def of_ranks(world: World, waits: Waits, culprits: list[int], running: bool) -> list[Condition]:
+    found = [Condition("n")] * world.size
+    for number, rank in world.ranks.items():
+        found[number] = _condition(world, rank, waits, running)
+    for number in culprits:
+        letter, detail = found[number]
+        found[number] = Condition("c", f"{CONDITIONS[letter].lower()} {detail}".strip())
+    return found
+
+
+def _condition(world: World, rank: Rank, waits: Waits, running: bool) -> Condition:
+    state = rank.state
+    if end := state.exit:
+        if end.clean:
+            return Condition("f")
+        said = (end.error or "").partition("\n")[0][:60]
+        code = "an unknown signal" if end.code is None else f"exit code {end.code}"
+        return Condition("d", f"with {end.signal or said or code}")
+    if not running or world.is_silent(rank):
+        return Condition("x")
+    if state.frozen:
+        return Condition("z", f"({_FREEZES[state.frozen.why]}){wording.place(rank)}")
+    if stops := waits.stops_of.get(rank.number):
+        operation = stops[0].waiters[rank.number]
+        seq = "" if operation.seq is None or operation.p2p else f" {operation.seq}"
+        return Condition("w", f"in {operation.op}{seq}" if operation.op else "")
+    if state.stage == "left":
+        return Condition("r", "with its groups destroyed")
+    if state.stage != "running":
+        return Condition("j", wording.place(rank).strip())
+    if state.still >= max(3, 2 * (state.step_time or 0)):
+        return Condition("s", wording.place(rank).strip())
+    return Condition("r", state.phase or "")

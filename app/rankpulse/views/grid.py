@@ -1,0 +1,79 @@
+"""Ranks against the SeqNums around a stop, so that a missing or different operation stands out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Literal
+
+import msgspec
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.readings import Group, GroupState
+from rankpulse.diagnosis.snapshot import World
+
+_BEFORE, _AFTER = 3, 2
+_MAX_ROWS = 12
+
+
+class GridCell(msgspec.Struct, frozen=True):
+    state: Literal["done", "unfinished", "issued", "absent", "unknown"]
+    op: str = ""
+    size: str = ""
+    odd: bool = False  # It differs from what most ranks issued.
+
+
+class GridRow(msgspec.Struct):
+    first: int
+    ranks: str
+    at_fault: bool
+    cells: list[GridCell]
+
+
+class Grid(msgspec.Struct):
+    group: str
+    seq: int
+    columns: list[int]
+    rows: list[GridRow]
+    hidden_ranks: int
+
+
+def build(world: World, group: Group, seq: int, culprits: list[int]) -> Grid:
+    columns, blamed = list(range(max(1, seq - _BEFORE), seq + _AFTER + 1)), set(culprits)
+    folded: dict[tuple[bool, tuple[GridCell, ...]], list[int]] = {}
+    for number in group.ranks:
+        rank = world.ranks.get(number)
+        # A frozen, silent or dead rank may have gone further than it last told.
+        dated = rank is None or bool(rank.state.frozen or rank.state.exit) or world.is_silent(rank)
+        state = (rank and rank.groups.get(group.key)) or GroupState(group.key)
+        cells = tuple(_cell(state, column, dated) for column in columns)
+        folded.setdefault((number in blamed, cells), []).append(number)
+    votes: list[Counter[str]] = [Counter() for _ in columns]
+    for (_, cells), numbers in folded.items():
+        for vote, cell in zip(votes, cells, strict=True):
+            vote[cell.op] += len(numbers) * bool(cell.op)
+    rows = sorted(folded.items(), key=lambda item: (not item[0][0], len(item[1]), item[1][0]))
+    return Grid(
+        group.label,
+        seq,
+        columns,
+        [
+            GridRow(
+                numbers[0], wording.spans(numbers, 4), at_fault, list(map(_judged, cells, votes))
+            )
+            for (at_fault, cells), numbers in rows[:_MAX_ROWS]
+        ],
+        sum(len(numbers) for _, numbers in rows[_MAX_ROWS:]),
+    )
+
+
+def _cell(state: GroupState, seq: int, dated: bool) -> GridCell:
+    for entry in (*state.recent, state.pending):
+        if entry and entry.op and entry.seq == seq and not entry.p2p:
+            size = f"{entry.elements:,} {entry.dtype or ''}" if entry.elements is not None else ""
+            return GridCell("done" if entry.done else "unfinished", entry.op, size)
+    return GridCell("issued" if seq <= state.seq else "unknown" if dated else "absent")
+
+
+def _judged(cell: GridCell, votes: Counter[str]) -> GridCell:
+    odd = bool(cell.op) and votes[cell.op] < max(votes.values())
+    return msgspec.structs.replace(cell, odd=odd)

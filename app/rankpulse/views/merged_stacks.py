@@ -1,0 +1,55 @@
+"""All ranks' stacks as a few distinct ones, the odd one first."""
+
+from __future__ import annotations
+
+import msgspec
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.readings import Frame
+from rankpulse.diagnosis.snapshot import Rank, World
+
+_MAX_STACKS = 6
+
+
+class MergedStack(msgspec.Struct):
+    first: int
+    count: int
+    ranks: str
+    at_fault: bool
+    taken_at: float | None  # None while the ranks still stand there.
+    frames: list[Frame]
+
+
+class MergedStacks(msgspec.Struct):
+    stacks: list[MergedStack]
+    hidden_ranks: int
+
+
+def build(world: World, culprits: list[int]) -> MergedStacks:
+    blamed = set(culprits)
+    alike: dict[tuple[bool, bool, object], list[Rank]] = {}
+    places: dict[int, object] = {}  # Ranks with equal stacks usually share one list.
+    for rank in world.ranks.values():
+        asked_for = 0 < world.stacks_asked_at <= rank.stacks_at
+        if rank.stack and (rank.stack_is_current or asked_for):
+            if id(rank.stack) not in places:
+                places[id(rank.stack)] = tuple((frame.file, frame.line) for frame in rank.stack)
+            key = rank.number in blamed, rank.stack_is_current, places[id(rank.stack)]
+            alike.setdefault(key, []).append(rank)
+    ordered = sorted(alike.items(), key=lambda item: (not item[0][0], len(item[1])))
+    if len(ordered) > _MAX_STACKS:  # The commonest stays too: it is what the odd ones differ from.
+        ordered.insert(_MAX_STACKS - 1, ordered.pop())
+    return MergedStacks(
+        [
+            MergedStack(
+                first=ranks[0].number,
+                count=len(ranks),
+                ranks=wording.spans((rank.number for rank in ranks), 4),
+                at_fault=at_fault,
+                taken_at=None if current else max(rank.stacks_at for rank in ranks),
+                frames=ranks[0].stack,
+            )
+            for (at_fault, current, _), ranks in ordered[:_MAX_STACKS]
+        ],
+        sum(len(ranks) for _, ranks in ordered[_MAX_STACKS:]),
+    )

@@ -1,0 +1,71 @@
+"""How a world is set up: its process groups, and where ranks' versions and settings differ."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import msgspec
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.readings import Group, Identity
+from rankpulse.diagnosis.snapshot import World
+
+_MAX_ROWS = 24
+UNSET = "(not set)"
+# These are meant to differ from host to host or rank to rank.
+_PERSONAL = {"NCCL_DEBUG_FILE", "NCCL_HOSTID", "NCCL_TOPO_DUMP_FILE", "TORCH_FR_DUMP_TEMP_FILE"}
+
+
+class GroupFamily(msgspec.Struct):
+    """A group, or sibling groups that differ only in their members."""
+
+    label: str
+    count: int
+    size: int
+    members: str  # Of the first.
+    backend: str
+    timeout: float | None
+
+
+class Difference(msgspec.Struct):
+    name: str
+    usual: str
+    others: list[tuple[str, str]]  # A value, and the ranks that have it.
+
+
+def families(world: World) -> list[GroupFamily]:
+    siblings: dict[object, list[Group]] = defaultdict(list)
+    few = len(world.groups) <= _MAX_ROWS
+    for group in world.groups.values():
+        kind = group.role or (group.key if few else group.description)
+        siblings[kind, group.backend, group.size, group.timeout].append(group)
+    found = []
+    for groups in siblings.values():
+        first = min(groups, key=lambda group: group.members)
+        label = first.label if len(groups) == 1 else first.role or "sub-groups"
+        members = wording.spans(first.ranks, 4)
+        found.append(
+            GroupFamily(label, len(groups), first.size, members, first.backend, first.timeout)
+        )
+    return sorted(found, key=lambda family: (-family.size, family.label))[:_MAX_ROWS]
+
+
+def facts(identity: Identity) -> dict[str, str]:
+    return identity.versions | identity.settings
+
+
+def differences(world: World) -> list[Difference]:
+    setups: dict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
+    for rank in world.ranks.values():
+        if rank.state.stage != "starting":  # It may not have imported torch yet.
+            setups[tuple(facts(rank.identity).items())].append(rank.number)
+    found = []
+    for name in sorted({name for setup in setups for name, _ in setup} - _PERSONAL):
+        holders: dict[str, list[int]] = defaultdict(list)
+        for setup, numbers in setups.items():
+            holders[dict(setup).get(name, UNSET)] += numbers
+        usual, *others = sorted(holders, key=lambda value: -len(holders[value]))
+        if others:
+            odd = [(value, wording.ranks(holders[value])) for value in others[-4:]]
+            found.append(Difference(name, usual, odd))
+    return found[:_MAX_ROWS]

@@ -1,0 +1,122 @@
+"""Everything that a job's page shows. The monitor builds it, so a page costs one row to read."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import msgspec
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.engine import Diagnosis
+from rankpulse.diagnosis.readings import Frame
+from rankpulse.diagnosis.snapshot import World
+from rankpulse.diagnosis.verdict import Verdict
+from rankpulse.diagnosis.waits import Stop, Waits
+from rankpulse.views import chain, conditions, grid, merged_stacks, rank_table, setup, trends
+
+_MAX_CULPRITS = 16
+_MAX_GAPS = 8
+
+
+class Culprit(msgspec.Struct):
+    rank: int
+    host: str
+    device: str
+    phase: str | None
+    line: Frame | None  # The innermost of the user's own.
+
+
+class Picture(msgspec.Struct):
+    """The evidence for a verdict. An incident keeps a copy."""
+
+    culprits: list[Culprit]
+    on_gpus: bool
+    group: str | None
+    rank_map: str  # A letter of `conditions.CONDITIONS` for each rank.
+    chain: chain.Chain | None
+    grid: grid.Grid | None
+    stacks: merged_stacks.MergedStacks
+
+    @property
+    def totals(self) -> list[tuple[str, int]]:
+        counts = Counter(self.rank_map)
+        return [(letter, counts[letter]) for letter in conditions.CONDITIONS if counts[letter]]
+
+
+class View(msgspec.Struct):
+    built_at: float
+    picture: Picture
+    table: rank_table.RankTable
+    groups: list[setup.GroupFamily]
+    differences: list[setup.Difference]
+    gaps: list[str]
+    heat: trends.Heat
+    phases: list[trends.PhaseMark]
+
+
+def build(found: Diagnosis, failure: Verdict | None, before: View | None, now: float) -> View:
+    """`failure` is the world's open incident, which can outlast the diagnosis that found it."""
+    world, waits = found.world, found.waits
+    ranks, running = world.ranks.values(), found.state == "running"
+    states = conditions.of_ranks(world, waits, failure.culprits if failure else [], running)
+    gaps = list(dict.fromkeys(gap for rank in ranks for gap in rank.identity.gaps))[:_MAX_GAPS]
+    if dropped := sum(rank.state.dropped_steps for rank in ranks):
+        gaps.append(f"Agents dropped {dropped:,} step records that they could not deliver.")
+    heat = before.heat if before else trends.Heat()
+    return View(
+        built_at=now,
+        picture=_picture(world, waits, failure, states),
+        table=rank_table.build(world, waits, states),
+        groups=setup.families(world),
+        differences=setup.differences(world),
+        gaps=gaps,
+        heat=trends.heat(heat, world, waits, now) if running else heat,
+        phases=trends.phases(before.phases if before else [], world),
+    )
+
+
+def picture_of(found: Diagnosis, verdict: Verdict) -> Picture:
+    world, waits = found.world, found.waits
+    states = conditions.of_ranks(world, waits, verdict.culprits, found.state == "running")
+    return _picture(world, waits, verdict, states)
+
+
+def _picture(
+    world: World, waits: Waits, verdict: Verdict | None, states: list[conditions.Condition]
+) -> Picture:
+    culprits = verdict.culprits if verdict else []
+    stop = _stop_of(waits, verdict) if verdict and verdict.is_failure else None
+    seq = stop.operation.seq if stop and not stop.operation.p2p else None
+    named = [world.ranks[number] for number in culprits[:_MAX_CULPRITS] if number in world.ranks]
+    return Picture(
+        culprits=[
+            Culprit(
+                rank.number,
+                rank.identity.host,
+                rank.identity.device,
+                rank.state.phase,
+                wording.own_frame(rank.stack) if rank.stack_is_current else None,
+            )
+            for rank in named
+        ],
+        on_gpus=any(rank.identity.device != "cpu" for rank in world.ranks.values()),
+        group=stop.group.label if stop else None,
+        rank_map="".join(state.letter for state in states),
+        chain=chain.build(waits) if stop else None,
+        grid=grid.build(world, stop.group, seq, culprits) if stop and seq else None,
+        stacks=merged_stacks.build(world, culprits),
+    )
+
+
+def _stop_of(waits: Waits, verdict: Verdict) -> Stop | None:
+    """The stop that the verdict names. Sibling groups can share a name and a SeqNum."""
+    culprit = verdict.culprits[0] if verdict.culprits else None
+    return max(
+        waits.stops,
+        key=lambda stop: (
+            (stop.group.name, stop.operation.seq) == (verdict.group, verdict.seq),
+            culprit in stop.awaited or culprit in stop.waiters,
+            not stop.operation.p2p,
+        ),
+        default=None,
+    )

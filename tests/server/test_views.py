@@ -1,0 +1,112 @@
+from rankpulse.store.schema import jobs
+from tests.support.processes import wait_for
+from tests.support.reports import items, post, report
+
+
+def crash(client, run, host, error="RuntimeError: CUDA error: ECC", **job):
+    dead = report(
+        run=run,
+        job=job,
+        identity={"host": host, "device": "cuda:3"},
+        state={"exit": {"error": error}},
+    )
+    post(client, dead, report(1, run=run))
+    number = items(client, "jobs")[0]["id"]
+    return wait_for(lambda: items(client, f"jobs/{number}/incidents"), "the incident")[0]
+
+
+def test_jobs_in_trouble_come_first_and_can_be_filtered(client):
+    crash(client, "a", "node1", name="Broken_1")
+    post(client, report(run="b", job={"name": "fine 100%", "owner": "vision"}))
+
+    page = client.get("/").text
+    assert page.index("Broken_1") < page.index("fine 100%")
+    for query, found in [
+        ({"state": "trouble"}, [1]),
+        ({"state": "finished"}, []),
+        ({"q": "BROKEN"}, [1]),
+        ({"q": "%"}, [2]),
+        ({"q": "fine vis"}, [2]),
+        ({"owner": "vision"}, [2]),
+    ]:
+        assert [job["id"] for job in items(client, "jobs", **query)] == found, query
+    assert items(client, "jobs")[1]["incident"]["kind"] == "crash"
+
+
+def test_the_job_list_is_paged(client):
+    post(client, *(report(run=f"run{number}") for number in range(51)))
+
+    assert client.get("/").text.count('class="name"') == 50
+    assert client.get("/?page=2").text.count('class="name"') == 1
+
+
+def test_an_incident_is_whole_after_its_job_is_gone(client, database):
+    crash(client, "a", "node1", name="doomed")
+    before = client.get("/api/v1/incidents/1").json()
+
+    with database.writing() as connection:
+        connection.execute(jobs.delete())
+
+    assert client.get("/api/v1/jobs/1").status_code == 404
+    assert client.get("/api/v1/incidents/1").json()["picture"] == before["picture"]
+    page = client.get("/incidents/1").text
+    assert all(words in page for words in ("doomed", "node1", "CUDA error", "Opened as critical"))
+
+
+def test_a_jobs_text_cannot_break_out_of_the_markdown_report(client):
+    crash(client, "a", "node1", error="Error: x\n```\n# heading", name="[a](http://x) @all | <b>")
+
+    report = client.get("/api/v1/incidents/1/markdown").text
+
+    assert report.startswith("## \\[a\\](http:\u200b//x) @\u200ball \\| \\<b\\>: crash\n")
+    assert "````text\nError: x\n```\n# heading\n````" in report
+
+
+def test_only_plain_real_hosts_of_several_jobs_are_excluded(client):
+    hosts = ["node1.cluster", "node1.cluster", "node2", "x;reboot", "x;reboot", "sim", "sim"]
+    for run, host in enumerate(hosts):
+        crash(client, f"run{run}", host, simulated=host == "sim")
+
+    found = client.get("/api/v1/hosts").json()
+
+    assert found["exclude"] == "node1"
+    assert (found["items"][0]["jobs"], found["items"][0]["devices"]) == (2, {"cuda:3": 2})
+    assert client.get("/api/v1/hosts?min_jobs=1").json()["exclude"] == "node1,node2"
+
+
+def test_a_rank_that_is_set_up_differently_stands_out(client):
+    for rank, interface in enumerate(["ib0", "eth0", "ib0"]):
+        post(
+            client,
+            report(
+                rank, world={"size": 3}, identity={"settings": {"NCCL_SOCKET_IFNAME": interface}}
+            ),
+        )
+
+    wait_for(lambda: "<strong>eth0</strong> on rank 1" in client.get("/jobs/1").text, "the page")
+    assert ["Differs" in client.get(f"/jobs/1/ranks/{n}").text for n in range(3)] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_an_outlier_is_drawn_singly_however_its_reports_are_batched(client):
+    for rank, loss in enumerate([2.0, 9.0, 2.1, 1.9, 2.0]):
+        sent = [{"index": 0, "step": 4, "metrics": {"loss": loss, "even": rank}}]
+        post(client, report(rank, world={"size": 5}, steps=sent))
+
+    even, loss = items(client, "jobs/1/metrics")
+
+    assert (loss["low"], loss["high"]) == ([1.9], [2.1])
+    assert loss["outliers"] == [{"step": 4, "rank": 1, "value": 9.0}]
+    assert (even["low"], even["high"], even["outliers"]) == ([0], [4], [])
+
+
+def test_each_rank_is_asked_for_its_stacks_until_it_sends_them(client):
+    def wants(clock, **fields):
+        return post(client, report(clock=clock, **fields)).json()["receipts"][0].get("wants", [])
+
+    assert wants(1) == []
+    assert client.post("/api/v1/jobs/1/stacks").status_code == 204
+    assert [wants(2), wants(3, stacks=[]), wants(4)] == [["stacks"], [], []]
