@@ -16,8 +16,12 @@ from tests.support.server import Server
 
 LOADS = 7
 SPIKE = 54_321
-MAP_DRAWN = "document.querySelector('#map canvas')?.style.height"
-CHART_DRAWN = "document.querySelector('#charts .js-line')"
+MAP_DRAWN = "#map canvas[style*=height]"
+CHART_DRAWN = "#charts .js-line"
+WHEN_SHOWN = """selector => new Promise(function look(done) {
+  if (document.querySelector(selector)) done(performance.now());
+  else setTimeout(() => look(done), 10);
+})"""
 
 
 def time_loads(page: Page, path: str, ready: str) -> str:
@@ -25,8 +29,7 @@ def time_loads(page: Page, path: str, ready: str) -> str:
     for _ in range(LOADS):
         page.goto("about:blank")
         page.goto(path, wait_until="commit")
-        shown = page.wait_for_function(f"({ready}) && performance.now()", timeout=120_000)
-        seconds.append(shown.json_value() / 1000)
+        seconds.append(page.evaluate(WHEN_SHOWN, ready) / 1000)
     median, first, worst = statistics.median(seconds), seconds[0], max(seconds)
     return f"median {median:.2f} s, first {first:.2f} s, worst {worst:.2f} s"
 

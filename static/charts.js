@@ -122,7 +122,7 @@
       colorbar: { thickness: 8, ticksuffix: "%", outlinewidth: 0 },
       hovertemplate: "%{text}: %{z}%<extra></extra>",
     };
-    const yaxis = { autorange: "reversed", showgrid: false, title: { text: "rank" }, dtick: rows.length <= 8 ? 1 : undefined };
+    const yaxis = { autorange: "reversed", showgrid: false, tickprefix: "rank ", automargin: true, dtick: rows.length <= 8 ? 1 : undefined };
     const height = Math.min(300, 90 + 14 * rows.length);
     react(document.getElementById("heat"), [trace], { height, xaxis: { showgrid: false, tickformat: "%H:%M:%S" }, yaxis });
   };
@@ -149,7 +149,8 @@
     const began = performance.now();
     if (!(document.hidden && latest)) {
       await refresh().catch(() => {
-        document.getElementById("charts-loading").textContent = "The charts did not load. Trying again…";
+        const textContent = `The charts ${latest ? "are out of date" : "did not load"}. Trying again…`;
+        Object.assign(document.getElementById("charts-loading"), { textContent, hidden: false });
       });
     }
     // A long job's charts cost more, so they refresh less often.

@@ -5,7 +5,7 @@
   // Each state has a shape as well as a colour.
   const LOOKS = {
     c: ["at fault", "--critical", "cross"],
-    d: ["ended", "--critical", "slash"],
+    d: ["ended", "--muted", "slash"],
     z: ["frozen", "--critical", "bar"],
     x: ["silent", "--critical", "hollow"],
     s: ["standing still", "--waiting", "bar"],
@@ -26,7 +26,7 @@
     const placed = new Set(map.blocks.flatMap((block) => block.ranks));
     const rest = range([0, map.states.length, 1]).filter((rank) => !placed.has(rank));
     const blocks = rest.length ? [...map.blocks, { name: "", ranks: rest }] : map.blocks;
-    const size = Math.max(6, Math.min(36, Math.floor(Math.sqrt((width * 230) / map.states.length))));
+    const size = Math.max(6, Math.min(32, Math.floor(Math.sqrt((width * 230) / map.states.length))));
     const gap = Math.ceil(size / 2.2);
     const label = size >= 20 && map.blocks.length ? 17 : 0;
     const labels = [];
@@ -157,13 +157,21 @@
     if (!address || asked === map.asked) return;
     map.asked = asked;
     const reply = await fetch(`${address}&by=${encodeURIComponent(by)}`).catch(() => null);
-    if (!reply) map.asked = "";
+    if (!reply || reply.status >= 500) map.asked = "";
+    if (reply?.status === 404 && by !== "host") return arrangeBy("host");
     if (!reply?.ok) return;
     const { choices, blocks } = await reply.json();
     map.blocks = blocks.map(([name, runs]) => ({ name, ranks: runs.flatMap(range) }));
     part("select").replaceChildren(...choices.map((name) => new Option(name, name, false, name === by)));
     part("label").hidden = choices.length < 2;
     draw();
+  };
+
+  const arrangeBy = (by) => {
+    const address = new URL(location);
+    address.searchParams.set("by", by);
+    history.replaceState(null, "", address);
+    arrange();
   };
 
   const attach = (canvas) => {
@@ -177,12 +185,7 @@
       describe();
     });
     for (const name of ["pointerleave", "blur"]) canvas.addEventListener(name, () => ((map.at = null), describe()));
-    part("select").addEventListener("change", ({ target }) => {
-      const address = new URL(location);
-      address.searchParams.set("by", target.value);
-      history.replaceState(null, "", address);
-      arrange();
-    });
+    part("select").addEventListener("change", ({ target }) => arrangeBy(target.value));
     map.drawn = map.asked = "";
   };
 

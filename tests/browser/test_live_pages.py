@@ -27,7 +27,11 @@ def crash(server, run="a", text=MARKUP):
         run=run,
         job={"name": text, "owner": text},
         identity={"host": text, "device": text, "gaps": [text], "settings": {text: text}},
-        state={"step": 1, "phase": text, "exit": {"error": text, "stack_taken": True}},
+        state={
+            "step": 1,
+            "phase": text,
+            "exit": {"error": f"CUDA error {text}", "stack_taken": True},
+        },
         stacks=[{"name": text, "frames": frames}],
         steps=[{"index": 0, "step": 0, "metrics": {text: "NaN"}}],
     )

@@ -40,6 +40,7 @@ def after(*ends, **fields):
         ([(CLEAN, 0), (CLOSED, 0.1), (TERM, 0.4)], ("crash", [0]), "failed"),
         ([(CLEAN, 0), (CLEAN, 0), (CLOSED, 0.1)], ("desync", [2]), "failed"),
         ([(CLOSED, 0), (CLOSED, 0.1)], ("comm_hang", []), "failed"),
+        ([(TERM, 0), (WATCHDOG, 0.2)], ("comm_hang", []), "failed"),
         ([(TERM, 0), (CLOSED, 0.1)], ("crash", [0]), "failed"),
         ([(TERM, 0), (TERM, 0.01), (KILL, 30)], None, "cancelled"),
         ([(INTERRUPT, 0), (CLOSED, 0.1)], None, "cancelled"),

@@ -25,6 +25,9 @@ def test_identical_ranks_fold_and_the_odd_one_leads():
         ("ALLREDUCE", False),
     ]
     assert [stack.ranks for stack in picture.stacks.stacks] == ["6", "0-5, 7-255"]
+    assert [(box.ranks, box.operation) for box in picture.chain.tiers[0]] == [
+        ("0-5, 7-255", "ALLREDUCE SeqNum 5")
+    ]
     assert picture.totals == [("c", 1), ("w", 255)]
 
 
@@ -38,6 +41,23 @@ def test_the_chain_runs_from_the_furthest_victim_to_the_culprit():
         [("1", "2")],
     ]
     assert [cell.state for cell in picture.grid.rows[0].cells] == ["issued"] * 3 + ["absent"] * 3
+
+
+def test_a_different_size_is_marked_in_the_grid():
+    ranks = [
+        rank(n, waits("g", 5, elements=size, dtype="Float")) for n, size in enumerate([8, 9, 8])
+    ]
+
+    assert [(row.ranks, row.cells[3].odd) for row in seen(world(ranks)).picture.grid.rows] == [
+        ("1", True),
+        ("0, 2", False),
+    ]
+
+
+def test_a_peer_outside_the_world_is_not_awaited():
+    receiving = waits("g", 5, "RECV", p2p=True, source=(7,))
+
+    assert seen(world([rank(0, receiving), rank(1, at("g", 5))])).picture.rank_map == "ws"
 
 
 def test_a_view_stays_small_when_every_rank_differs():
@@ -60,5 +80,5 @@ def test_the_heatmap_and_the_phases_carry_over():
         NOW + 10,
     )
 
-    assert second.heat.columns == [[0, 25, 0], [0, 0, 100]]
+    assert second.heat.columns == [[0, 25, 0], [0, 0, 80]]
     assert [(mark.step, mark.name) for mark in second.phases] == [(7, "evaluation")]

@@ -185,6 +185,12 @@ def test_a_silent_host_that_others_wait_for_is_lost():
     assert gist(stalled(age=8)) == ("lost", [1])
 
 
+def test_a_slow_round_of_reports_makes_no_host_lost():
+    waiting = [rank(n, waits("g", 5), age=n / 50) for n in range(400)]
+
+    assert gist(world([*waiting, rank(400, at("g", 4), still=0, age=8)])) is None
+
+
 def test_ranks_that_are_slow_to_return_after_an_outage_are_not_lost():
     snapshot = stalled(60, age=59, history=History(heard_at=NOW - 59))
 
@@ -254,6 +260,15 @@ def test_a_world_that_does_not_form(others, culprits):
     snapshot = world([rank(0, stage="joining", still=12), *others], size=2)
 
     assert gist(snapshot) == ("init_hang", culprits)
+
+
+def test_a_silence_that_has_ended_is_not_part_of_the_stall_after_it():
+    silence = failure(world([rank(0, still=0), rank(1, still=0, age=20)]))
+    snapshot = stalled()
+    snapshot.standing = silence
+
+    assert silence.kind == "lost"
+    assert diagnose(snapshot, NOW).recovered
 
 
 def test_no_news_is_not_a_recovery_but_movement_is():

@@ -37,6 +37,7 @@ FAULTS = {
     "segfault": Case(2, "crash", [1], ("SIGSEGV", "write_tensor", "after step 20")),
     "killed": Case(3, "crash", [2], ("after step 20",)),
     "device_oom": Case(2, "oom", [0], ("device memory", "allocate")),
+    "exception_then_clean_up": Case(2, "crash", [1], ("KeyError",)),
     "early_exit": Case(3, "crash", [1], ("exited early",)),
     "spawned_exception": Case(0, "crash", [1], ("bad label 17", "spawned_rank")),
     "nan_then_crash": Case(2, "crash", [1], ("misaligned address", "NaN at step 12")),

@@ -226,6 +226,13 @@ def device_oom():
     after_warm_up(0, allocate)
 
 
+def exception_then_clean_up():
+    try:
+        after_warm_up(1, lambda: {}["labels"])
+    finally:
+        dist.destroy_process_group()
+
+
 def early_exit():
     after_warm_up(1, sys.exit)
 
@@ -323,6 +330,16 @@ def healthy_uneven_inputs():
     with model.net.join():
         model.train(20 + 3 * rank)
     model.train(120)
+
+
+def healthy_with_two_worlds_in_turn():
+    for turn in range(2):
+        if turn:
+            dist.barrier()
+            dist.destroy_process_group()
+        address = f"file://{Path(f'store{turn}').absolute()}"
+        join(init_method=address, rank=int(os.environ["RANK"]), world_size=2)
+        Model().train(40)
 
 
 def healthy_minute():

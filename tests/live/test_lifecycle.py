@@ -64,6 +64,16 @@ def test_an_elastic_restart_is_a_new_attempt_of_the_same_job(processes, server):
     assert [each["kind"] for each in server.failures()].count("crash") == 1
 
 
+def test_a_second_world_in_the_same_processes_is_the_same_job(processes, server):
+    assert launch(processes, server, "healthy_with_two_worlds_in_turn", 2).wait(120) == 0
+
+    server.wait_for_state("finished")
+    assert [(each["attempt"], each["state"]) for each in server.get("jobs/1/view")["worlds"]] == [
+        (1, "finished")
+    ] * 2
+    assert [each for each in server.failures() if each["kind"] != "init_hang"] == []
+
+
 def test_suspending_and_resuming_a_job_harms_nothing(processes, server):
     launch(processes, server, "endless", 2)
     wait_for_step(server, 10)

@@ -1,3 +1,4 @@
+from rankpulse.store import views
 from rankpulse.store.schema import jobs
 from tests.support.processes import wait_for
 from tests.support.reports import items, post, report
@@ -72,6 +73,49 @@ def test_only_plain_real_hosts_of_several_jobs_are_excluded(client):
     assert found["exclude"] == "node1"
     assert (found["items"][0]["jobs"], found["items"][0]["devices"]) == (2, {"cuda:3": 2})
     assert client.get("/api/v1/hosts?min_jobs=1").json()["exclude"] == "node1,node2"
+
+
+def test_a_bug_in_the_job_counts_against_no_host(client):
+    crash(client, "a", "node1", error="FileNotFoundError: config.yaml")
+    crash(client, "b", "node1", error="torch.OutOfMemoryError: CUDA out of memory")
+
+    assert items(client, "hosts") == []
+
+
+def test_a_job_that_has_just_failed_is_in_trouble(client):
+    crash(client, "a", "node1")
+    post(client, report(1, clock=101, state={"exit": {"signal": "SIGTERM"}}))
+
+    wait_for(lambda: items(client, "jobs", state="failed"), "the job's end")
+    assert len(items(client, "jobs", state="trouble")) == 1
+
+
+def test_a_job_that_is_not_being_diagnosed_does_not_look_healthy(client, database):
+    post(client, report(0), report(1))
+    wait_for(lambda: "No rank is stalled" in client.get("/jobs/1").text, "the page")
+    client.app.state.monitor.stop()
+    with database.writing() as connection:
+        view = views.load(connection, 1)
+        view.built_at -= 60
+        views.save(connection, 1, view)
+
+    page = client.get("/jobs/1").text
+
+    assert "has not diagnosed them" in page
+    assert 'data-tone="warning"' in page
+
+
+def test_many_early_outliers_do_not_hide_a_later_one(client):
+    for rank in range(4):
+        spikes = dict.fromkeys(range(400), 20) | {900: 15} if rank == 2 else {}
+        sent = [{"index": n, "step": n, "metrics": {"loss": spikes.get(n, 1)}} for n in range(1000)]
+        post(client, report(rank, world={"size": 4}, steps=sent))
+
+    assert items(client, "jobs/1/metrics")[0]["outliers"][-1] == {
+        "step": 900,
+        "rank": 2,
+        "value": 15,
+    }
 
 
 def test_a_rank_that_is_set_up_differently_stands_out(client):

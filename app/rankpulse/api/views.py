@@ -41,6 +41,7 @@ class JobView(msgspec.Struct):
 class RankView(msgspec.Struct):
     rank: views.RankRecord
     condition: str
+    judged_at: float | None
     usual: dict[str, str]  # Versions and settings that differ among ranks, as most have them.
 
 
@@ -67,14 +68,20 @@ def _job_view(request: Request, db: Db, job: FoundJob, row: FoundWorld) -> JobVi
     standing = [each for each in standing if each.world_id == row.id]
     shown = {each.id for each in standing}
     recent = incidents.of_job(db, job.id, None, _INCIDENTS_SHOWN)
+    failure = next((each for each in standing if each.is_failure), None)
+    view = views.load(db, row.id)
+    if view and failure and not view.picture.chain and row.state != "running":
+        # The waits ended with the ranks. The incident knows how they stood.
+        kept = incidents.get(db, failure.id)
+        view.picture = kept.picture if kept and kept.picture.chain else view.picture
     return JobView(
         job=job,
         world=_brief(row),
         worlds=[_brief(each) for each in rows],
-        failure=next((each for each in standing if each.is_failure), None),
+        failure=failure,
         advisories=[each for each in standing if not each.is_failure],
         earlier=[each for each in recent if each.id not in shown],
-        view=views.load(db, row.id),
+        view=view,
     )
 
 
@@ -82,9 +89,9 @@ def _rank_view(db: Db, world: FoundWorld, rank: RankNumber) -> RankView:
     if (record := views.rank(db, world.id, rank)) is None:
         raise HTTPException(404, f"rank {rank} of job {world.job_id} has not reported")
     if (view := views.load(db, world.id)) is None:
-        return RankView(record, "j", {})
+        return RankView(record, "j", None, {})
     usual = {difference.name: difference.usual for difference in view.differences}
-    return RankView(record, view.picture.rank_map[rank], usual)
+    return RankView(record, view.picture.rank_map[rank], view.built_at, usual)
 
 
 FoundJobView = Annotated[JobView, Depends(_job_view)]

@@ -69,7 +69,10 @@ class Deaths:
             return False
         if not (signalled := self.of("cancel")):
             return not self.of(*FALLOUT)
-        earlier = [rank for rank in self.of(*FALLOUT) if rank.seen_at < signalled[0].seen_at]
+        aborts = self.of("timeout", "size_mismatch")
+        if aborts and aborts[0].seen_at < signalled[0].seen_at + TOGETHER:
+            return False
+        earlier = [rank for rank in self.of("peer") if rank.seen_at < signalled[0].seen_at]
         if not earlier:
             return True
         # A launcher answers a failure with SIGTERM, on the host of the failure. Any other signal
@@ -82,8 +85,7 @@ class Deaths:
                 return delay < TOGETHER
             return delay < 0.1 and rank.identity.host not in hosts
 
-        explained = self.of("timeout", "size_mismatch") or self.left_early
-        return not explained and any(map(from_outside, signalled))
+        return not self.left_early and any(map(from_outside, signalled))
 
     @cached_property
     def left_early(self) -> list[Rank]:

@@ -97,16 +97,17 @@ def _has_recovered(world: World, deaths: Deaths, waits: Waits, failure: Verdict 
     stuck_at = {(stop.group.name, stop.operation.seq) for stop in waits.stops if stop.operation.seq}
     if (standing.group, standing.seq) in stuck_at:
         return False  # Even if it seems to have begun later: agents' clocks skip a suspension.
-    if failure is not None and failure.kind != "lost" and failure.since is not None:
-        return failure.since > (standing.since or float("inf")) + 3 and standing.kind != "lost"
-    if standing.since is None or (failure is not None and failure.since is not None):
+    if (began := standing.since) is None:
         return False
-    began = standing.since
+    if standing.kind == "lost" and not standing.waiting:
+        return all(rank.seen_at > began + 1 for rank in world.alive) and not (
+            failure and failure.kind == "lost"
+        )
+    if failure is not None and failure.since is not None:
+        return failure.kind != "lost" and failure.since > began + 3  # Another fault has followed.
     if any(stop.since < began + 3 for stop in waits.stops):
         return False
     involved = [
         world.ranks[n] for n in standing.waiting if n in world.ranks
     ] or world.ranks.values()
-    if standing.kind == "lost" and not standing.waiting:
-        return all(rank.seen_at > began + 1 or rank.state.exit for rank in involved)
     return any(rank.seen_at - rank.still > began + 1.5 or rank.state.exit for rank in involved)

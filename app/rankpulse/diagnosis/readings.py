@@ -225,5 +225,9 @@ class Identity(Reading):
         if self.rank >= size:
             raise ValueError(f"`rank` {self.rank} is outside a world of {size}")
         for group in self.groups:
-            if group.size > size or any(stop > size for _, stop, _ in group.members):
-                raise ValueError(f"`members` of group {group.key} lie outside a world of {size}")
+            if group.size > size or not all(
+                start < stop <= size for start, stop, _ in group.members
+            ):
+                raise ValueError(
+                    f"`members` of group {group.key} are empty or lie outside a world of {size}"
+                )

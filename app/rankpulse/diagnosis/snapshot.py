@@ -14,6 +14,7 @@ from rankpulse.diagnosis.verdict import Verdict
 
 # Agents back off for up to 8 s, so after any outage they return at different times.
 RETURN_SECONDS = 15.0
+_CROWD, _LONGEST_ROUND = 256, 120.0
 _BLOCKING_CALL = re.compile(r"wait|synchronize|run_backward|\.(item|cpu|tolist)\(")
 
 
@@ -108,9 +109,17 @@ class World:
     def alive(self) -> list[Rank]:
         return [rank for rank in self.ranks.values() if rank.state.exit is None]
 
+    @cached_property
+    def silence(self) -> float:
+        """How long a rank may go unheard: longer when all reports are slow, as under load."""
+        ages = sorted(self.heard_at - rank.seen_at for rank in self.alive)
+        # Over a round of reports ages are spread evenly, so this is two rounds.
+        slow = 8 * ages[len(ages) // 4] if len(ages) >= _CROWD else 0
+        return max(self.settings.silence, min(slow, _LONGEST_ROUND))
+
     def is_silent(self, rank: Rank) -> bool:
         """Silent while others were heard, so that the server's own trouble never counts."""
-        if rank.state.exit or self.heard_at - rank.seen_at < self.settings.silence:
+        if rank.state.exit or self.heard_at - rank.seen_at < self.silence:
             return False
         resumed = self.history.heard_since
         return rank.seen_at >= resumed or self.heard_at - resumed >= RETURN_SECONDS

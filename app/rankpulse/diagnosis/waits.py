@@ -156,7 +156,8 @@ class Waits:
         return state.seq > self._lowest[state.key]
 
     def _sort_members(self, stop: Stop) -> None:
-        others = [number for number in stop.members if number not in stop.waiters]
+        size = self._world.size
+        others = [n for n in stop.members if n not in stop.waiters and n < size]
         seq = stop.operation.seq
         if stop.operation.p2p:
             stop.awaited = others

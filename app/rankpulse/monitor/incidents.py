@@ -5,13 +5,15 @@ from __future__ import annotations
 import msgspec
 from sqlalchemy import Connection
 
+from rankpulse.diagnosis.causes import cause_of
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.patience import LONG_PHASES
+from rankpulse.diagnosis.snapshot import Rank, World
 from rankpulse.diagnosis.verdict import SEVERITIES, Verdict
 from rankpulse.store import hosts, incidents
 from rankpulse.store.incidents import Incident
 from rankpulse.store.worlds import WorldRow
-from rankpulse.views.view import Picture, picture_of
+from rankpulse.views.view import picture_of
 
 # An advisory near its threshold comes and goes. It stays one incident across gaps this short.
 ADVISORY_HOLD = 30.0
@@ -53,7 +55,7 @@ def _open(
     if verdict.since is not None:
         incidents.add_event(connection, number, verdict.since, "The fault began.")
     incidents.add_event(connection, number, now, f"Opened as {verdict.severity}: {verdict.summary}")
-    hosts.blame(connection, number, verdict.kind, _suspect_hardware(verdict, picture))
+    hosts.blame(connection, number, verdict.kind, _suspect_hardware(verdict, found.world))
 
 
 def _revise(
@@ -80,7 +82,7 @@ def _revise(
         # Once the waiting ranks have died of it, the picture of their waits is the one to keep.
         if other_cause or (not thinner and (picture.chain or not verdict.waiting)):
             incidents.replace_picture(connection, incident.id, picture)
-        hosts.blame(connection, incident.id, verdict.kind, _suspect_hardware(verdict, picture))
+        hosts.blame(connection, incident.id, verdict.kind, _suspect_hardware(verdict, found.world))
 
 
 def _follow_world(connection: Connection, incident: Incident, found: Diagnosis, now: float) -> None:
@@ -96,15 +98,24 @@ def _resolve(connection: Connection, incident: Incident, now: float, text: str) 
     incidents.add_event(connection, incident.id, now, text)
 
 
-def _suspect_hardware(verdict: Verdict, picture: Picture) -> set[tuple[str, str]]:
-    """The hosts and devices to count against. Rank 0's host is not bad for saving checkpoints."""
-    places = {(culprit.host, culprit.device) for culprit in picture.culprits}
-    routine = verdict.kind == "stall" and any(
-        each.phase in LONG_PHASES for each in picture.culprits
+def _suspect_hardware(verdict: Verdict, world: World) -> set[tuple[str, str]]:
+    """The hosts and devices to count against."""
+    culprits = [world.ranks[number] for number in verdict.culprits if number in world.ranks]
+    widespread = (
+        len({rank.identity.host for rank in culprits}) > 2 or 2 * len(culprits) > world.size > 1
     )
     passing = verdict.is_failure and verdict.severity != "critical"
-    widespread = (
-        len({host for host, _ in places}) > 2
-        or 2 * len(verdict.culprits) > len(picture.rank_map) > 1
-    )
-    return set() if verdict.kind == "desync" or routine or passing or widespread else places
+    if widespread or passing or verdict.kind in ("desync", "oom", "nonfinite"):
+        return set()
+    return {(r.identity.host, r.identity.device) for r in culprits if not _is_own_doing(r, verdict)}
+
+
+def _is_own_doing(rank: Rank, verdict: Verdict) -> bool:
+    """Rank 0's host is not bad for saving checkpoints, or for a bug in the job's Python code."""
+    if end := rank.state.exit:
+        return (
+            verdict.kind == "crash"
+            and cause_of(end) != "device"
+            and (end.error or end.code) is not None
+        )
+    return verdict.kind == "stall" and rank.state.phase in LONG_PHASES

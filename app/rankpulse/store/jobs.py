@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,6 +10,9 @@ from sqlalchemy import Connection, exists, func, select
 
 from rankpulse.diagnosis.engine import JobState
 from rankpulse.store.schema import incidents, jobs
+
+# A job that has failed or gone silent counts as in trouble for this long.
+_RECENT = 3600
 
 
 class Job(msgspec.Struct):
@@ -46,7 +50,7 @@ def newest(connection: Connection, chosen: Filter, before: int | None, limit: in
 
 
 def by_urgency(connection: Connection, chosen: Filter, offset: int, limit: int) -> list[Job]:
-    """Running jobs in trouble, the gravest first, then other running jobs, then the rest."""
+    """Jobs in trouble, the gravest first, then running jobs, then the rest."""
     failure = incidents.c.topic == "failure"
     critical = _in_trouble(failure, incidents.c.severity == "critical")
     urgency = critical, _in_trouble(failure), _in_trouble(), jobs.c.state == "running", jobs.c.id
@@ -55,7 +59,7 @@ def by_urgency(connection: Connection, chosen: Filter, offset: int, limit: int) 
 
 
 def counts(connection: Connection) -> dict[str, int]:
-    """Jobs by state, and those that are running with an open failure or advisory."""
+    """Jobs by state, and those in trouble: with any open incident, or with a failure."""
     by_state = connection.execute(select(jobs.c.state, func.count()).group_by(jobs.c.state))
     found = {str(state): int(count) for state, count in by_state}
     for name, topic in (("trouble", []), ("failing", [incidents.c.topic == "failure"])):
@@ -66,7 +70,8 @@ def counts(connection: Connection) -> dict[str, int]:
 
 def _in_trouble(*conditions: Any) -> Any:
     unresolved = incidents.c.job_id == jobs.c.id, incidents.c.resolved_at.is_(None)
-    return (jobs.c.state == "running") & exists().where(*unresolved, *conditions)
+    ended_badly = jobs.c.state.in_(["failed", "lost"]) & (jobs.c.heard_at > time.time() - _RECENT)
+    return ((jobs.c.state == "running") | ended_badly) & exists().where(*unresolved, *conditions)
 
 
 def _matching(chosen: Filter) -> Any:

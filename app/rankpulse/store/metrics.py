@@ -15,7 +15,7 @@ from rankpulse.store.schema import metrics, ranks, steps
 
 MAX_POINTS = 600
 MAX_SERIES = 64
-_MAX_OUTLIERS = 300
+_MAX_OUTLIERS = 150
 _RANK_RECORDS = 2000
 _STEPS_PER_QUERY = 5000
 
@@ -114,7 +114,10 @@ def _series(connection: Connection, world_id: int, name: str) -> Series:
         connection.execute(select(end(column.step)).where(ours)).scalar_one()
         for end in (func.min, func.max)
     )
-    width = literal_column(str((last - first) // MAX_POINTS + 1), BigInteger)
+    width, stretch = (
+        literal_column(str((last - first) // most + 1), BigInteger)
+        for most in (MAX_POINTS, _MAX_OUTLIERS)
+    )
     points = connection.execute(
         select(
             func.min(column.step),
@@ -130,8 +133,14 @@ def _series(connection: Connection, world_id: int, name: str) -> Series:
     )
     found = Series(name, *map(list, zip(*points, strict=True)))
     for side, order in (("low", column.low.asc()), ("high", column.high.desc())):
-        apart = select(column.step, column[f"{side}_rank"], column[side]).order_by(order)
-        apart = apart.where(ours, column[side] != column[f"band_{side}"]).limit(_MAX_OUTLIERS)
+        # The furthest of each stretch of steps, so that early ones cannot crowd out the rest.
+        place = func.row_number().over(partition_by=column.step // stretch, order_by=order)
+        ranked = (
+            select(column.step, column[f"{side}_rank"], column[side], place.label("place"))
+            .where(ours, column[side] != column[f"band_{side}"])
+            .subquery()
+        )
+        apart = select(*list(ranked.c)[:3]).where(ranked.c.place == 1).order_by(ranked.c.step)
         found.outliers += [Outlier(*row) for row in connection.execute(apart)]
     return found
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Row, insert, select, update
+from sqlalchemy import Connection, bindparam, insert, select, update
 
 from rankpulse.diagnosis.readings import Identity, State
 from rankpulse.store.database import document
@@ -13,6 +13,20 @@ from rankpulse.store.schema import jobs, launches, ranks, worlds
 
 # A process that starts this long after a world was last heard belongs to a later run.
 _STALE_SECONDS = 10.0
+# Built once: thousands of ranks arrive together, and building costs more than running.
+_LATEST_WORLD = (
+    select(worlds.c.id, worlds.c.job_id, worlds.c.state, worlds.c.heard_at)
+    .where(worlds.c.rendezvous == bindparam("rendezvous"), worlds.c.size == bindparam("size"))
+    .order_by(worlds.c.id.desc())
+    .limit(1)
+)
+_HOLDER = select(ranks).where(
+    ranks.c.world_id == bindparam("world"), ranks.c.rank == bindparam("rank")
+)
+_LAUNCHED = (
+    select(jobs.c.id, jobs.c.attempt).join(launches).where(launches.c.launch == bindparam("launch"))
+)
+_NEW_RANK = insert(ranks).returning(ranks.c.id)
 
 
 def place(
@@ -24,23 +38,18 @@ def place(
     listening_since: float,
 ) -> tuple[int, int] | None:
     """Return the ids of its rank and world, or None if a later process holds its seat."""
-    world = connection.execute(
-        select(worlds)
-        .where(worlds.c.rendezvous == identity.world.rendezvous)
-        .where(worlds.c.size == identity.world.size)
-        .order_by(worlds.c.id.desc())
-        .limit(1)
-    ).first()
+    sought = {"rendezvous": identity.world.rendezvous, "size": identity.world.size}
+    world: Any = connection.execute(_LATEST_WORLD, sought).first()
     if world is not None:
-        seat = (ranks.c.world_id == world.id) & (ranks.c.rank == identity.rank)
-        holder = connection.execute(select(ranks).where(seat)).first()
+        holder = connection.execute(_HOLDER, {"world": world.id, "rank": identity.rank}).first()
         if holder is not None:
             held_by = msgspec.json.decode(holder.identity, type=Identity)
             if _wraps(identity, held_by):
                 return None
             stage = msgspec.json.decode(holder.state, type=State).stage
             if _wraps(held_by, identity) and stage == "starting":
-                connection.execute(update(ranks).where(seat).values(process=process, clock=-1))
+                handover = update(ranks).values(process=process, clock=-1)
+                connection.execute(handover.where(ranks.c.id == holder.id))
                 return holder.id, world.id
         # Runs reuse addresses. A taken seat, or a world that had fallen silent, means a new run.
         alive_until = world.heard_at
@@ -53,7 +62,7 @@ def place(
     if _job_of(connection, identity) is None:
         connection.execute(insert(launches).values(launch=identity.job.launch, job_id=world.job_id))
     rank = connection.execute(
-        insert(ranks).returning(ranks.c.id),
+        _NEW_RANK,
         {
             "world_id": world.id,
             "rank": identity.rank,
@@ -75,14 +84,13 @@ def _wraps(outer: Identity, inner: Identity) -> bool:
     return (outer.host, outer.pid) == (inner.host, inner.wrapper_pid)
 
 
-def _job_of(connection: Connection, identity: Identity) -> Row[Any] | None:
-    launched = select(jobs).join(launches).where(launches.c.launch == identity.job.launch)
-    return connection.execute(launched).first()
+def _job_of(connection: Connection, identity: Identity) -> Any:
+    return connection.execute(_LAUNCHED, {"launch": identity.job.launch}).first()
 
 
 def _new_world(
     connection: Connection, identity: Identity, started_at: float, seen_at: float
-) -> Row[Any]:
+) -> Any:
     job, world = _job_of(connection, identity), identity.world
     if job is None:
         created = insert(jobs).values(

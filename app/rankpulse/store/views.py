@@ -62,7 +62,9 @@ def rank(connection: Connection, world_id: int, number: int) -> RankRecord | Non
 
 def arrangement(connection: Connection, world_id: int, by: str) -> Arrangement | None:
     """By "host", or by a family of groups. The choices are the families that one rank is in."""
-    first = connection.scalar(select(ranks.c.rank).where(ranks.c.world_id == world_id).limit(1))
+    first = connection.scalar(
+        select(ranks.c.rank).where(ranks.c.world_id == world_id).order_by(ranks.c.rank).limit(1)
+    )
     record = rank(connection, world_id, first or 0)
     own = record.identity.groups if record else []
     size = record.identity.world.size if record else 0

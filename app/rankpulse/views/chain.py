@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 import msgspec
 
@@ -28,7 +29,7 @@ class Chain(msgspec.Struct):
     end: str  # What the last tier waits for, when that is not a culprit.
 
 
-def build(waits: Waits) -> Chain | None:
+def build(waits: Waits, culprits: list[int]) -> Chain | None:
     if not waits.stops:
         return None
     awaiting: dict[int, list[Stop]] = defaultdict(list)
@@ -46,7 +47,17 @@ def build(waits: Waits) -> Chain | None:
         tiers.append(list(dict.fromkeys(stop for stop in behind if stop not in placed)))
         placed.update(tiers[-1])
     tiers.append([stop for stop in waits.stops if stop not in placed])
-    return Chain([_boxes(tier) for tier in reversed(tiers) if tier], end)
+    tiers = [_victims(tier, set(culprits)) for tier in reversed(tiers)]
+    return Chain([_boxes(tier) for tier in tiers if tier], end)
+
+
+def _victims(stops: list[Stop], culprits: set[int]) -> list[Stop]:
+    """In a desync the culprit waits too, but it has a box of its own."""
+    found = []
+    for stop in stops:
+        if waiters := {n: entry for n, entry in stop.waiters.items() if n not in culprits}:
+            found.append(replace(stop, waiters=waiters, operation=next(iter(waiters.values()))))
+    return found
 
 
 def _boxes(stops: list[Stop]) -> list[Box]:

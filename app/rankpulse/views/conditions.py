@@ -47,7 +47,9 @@ def _condition(world: World, rank: Rank, waits: Waits, running: bool) -> Conditi
         said = (end.error or "").partition("\n")[0][:60]
         code = "an unknown signal" if end.code is None else f"exit code {end.code}"
         return Condition("d", f"with {end.signal or said or code}")
-    if not running or world.is_silent(rank):
+    if not running:
+        return Condition("d", "with no last report")
+    if world.is_silent(rank):
         return Condition("x")
     if state.frozen:
         return Condition("z", f"({_FREEZES[state.frozen.why]}){wording.place(rank)}")

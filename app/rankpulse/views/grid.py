@@ -9,6 +9,7 @@ import msgspec
 
 from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.readings import Group, GroupState
+from rankpulse.diagnosis.rules.mismatch import SAME_SIZE
 from rankpulse.diagnosis.snapshot import World
 
 _BEFORE, _AFTER = 3, 2
@@ -48,9 +49,9 @@ def build(world: World, group: Group, seq: int, culprits: list[int]) -> Grid:
         cells = tuple(_cell(state, column, dated) for column in columns)
         folded.setdefault((number in blamed, cells), []).append(number)
     votes: list[Counter[str]] = [Counter() for _ in columns]
-    for (_, cells), numbers in folded.items():
+    for (at_fault, cells), numbers in folded.items():
         for vote, cell in zip(votes, cells, strict=True):
-            vote[cell.op] += len(numbers) * bool(cell.op)
+            vote[_signature(cell)] += 0 if at_fault or not cell.op else len(numbers)
     rows = sorted(folded.items(), key=lambda item: (not item[0][0], len(item[1]), item[1][0]))
     return Grid(
         group.label,
@@ -74,6 +75,14 @@ def _cell(state: GroupState, seq: int, dated: bool) -> GridCell:
     return GridCell("issued" if seq <= state.seq else "unknown" if dated else "absent")
 
 
+def _signature(cell: GridCell) -> str:
+    return f"{cell.op} {cell.size if cell.op in SAME_SIZE else ''}"
+
+
 def _judged(cell: GridCell, votes: Counter[str]) -> GridCell:
-    odd = bool(cell.op) and votes[cell.op] < max(votes.values())
+    own = _signature(cell)
+    # On a tie with no culprit, both sides differ.
+    odd = bool(cell.op) and any(
+        count >= max(1, votes[own]) for name, count in votes.items() if name != own
+    )
     return msgspec.structs.replace(cell, odd=odd)

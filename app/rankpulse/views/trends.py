@@ -29,17 +29,20 @@ class PhaseMark(msgspec.Struct):
     name: str
 
 
-def heat(before: Heat, world: World, waits: Waits, now: float) -> Heat:
+def heat(before: Heat, world: World, waits: Waits, culprits: list[int], now: float) -> Heat:
     per_row = -(-world.size // _MAX_ROWS)
     column = [0] * -(-world.size // per_row)
     shares: dict[str, dict[int, float]] = defaultdict(dict)
-    for rank in world.alive if not waits.stops else ():
-        if rank.state.waiting:
+    for rank in world.alive:
+        if rank.state.waiting and rank.state.still < COLUMN_SECONDS:
             shares[rank.state.pipeline_stage][rank.number] = rank.state.waiting.shares[-1]
-    waited = dict.fromkeys(waits.chain_ends, 1.0)
+    waited: dict[int, float] = {}
     for replicas in shares.values():
         usual = median(replicas.values()) if len(replicas) > 2 else max(replicas.values())
         waited |= {number: usual - share for number, share in replicas.items()}
+    stopped = min(1, max((stop.seconds for stop in waits.stops), default=0) / COLUMN_SECONDS)
+    for number in culprits or waits.chain_ends:
+        waited[number] = max(stopped, waited.get(number, 0))
     for number, share in waited.items():
         column[number // per_row] = max(column[number // per_row], round(100 * share))
     began, times, columns = now - now % COLUMN_SECONDS, list(before.times), list(before.columns)
@@ -51,7 +54,8 @@ def heat(before: Heat, world: World, waits: Waits, now: float) -> Heat:
 
 def phases(before: list[PhaseMark], world: World) -> list[PhaseMark]:
     marks = list(before)
-    states = (rank.state for rank in world.alive)
+    # Samples can find a rank loading data step after step. That is a phase only when it stalls.
+    states = (r.state for r in world.alive if r.state.phase != "data loading" or r.state.still >= 1)
     for name, step in sorted(
         {(s.phase, s.step or 0) for s in states if s.phase and s.phase_for >= 1}
     ):

@@ -58,7 +58,8 @@ def build(found: Diagnosis, failure: Verdict | None, before: View | None, now: f
     """`failure` is the world's open incident, which can outlast the diagnosis that found it."""
     world, waits = found.world, found.waits
     ranks, running = world.ranks.values(), found.state == "running"
-    states = conditions.of_ranks(world, waits, failure.culprits if failure else [], running)
+    culprits = failure.culprits if failure else []
+    states = conditions.of_ranks(world, waits, culprits, running)
     gaps = list(dict.fromkeys(gap for rank in ranks for gap in rank.identity.gaps))[:_MAX_GAPS]
     if dropped := sum(rank.state.dropped_steps for rank in ranks):
         gaps.append(f"Agents dropped {dropped:,} step records that they could not deliver.")
@@ -70,7 +71,7 @@ def build(found: Diagnosis, failure: Verdict | None, before: View | None, now: f
         groups=setup.families(world),
         differences=setup.differences(world),
         gaps=gaps,
-        heat=trends.heat(heat, world, waits, now) if running else heat,
+        heat=trends.heat(heat, world, waits, culprits, now) if running else heat,
         phases=trends.phases(before.phases if before else [], world),
     )
 
@@ -102,7 +103,7 @@ def _picture(
         on_gpus=any(rank.identity.device != "cpu" for rank in world.ranks.values()),
         group=stop.group.label if stop else None,
         rank_map="".join(state.letter for state in states),
-        chain=chain.build(waits) if stop else None,
+        chain=chain.build(waits, culprits) if stop else None,
         grid=grid.build(world, stop.group, seq, culprits) if stop and seq else None,
         stacks=merged_stacks.build(world, culprits),
     )

@@ -64,6 +64,7 @@ def rank_page(
         world=world,
         record=found.rank,
         condition=found.condition,
+        judged_at=found.judged_at,
         facts=sorted(facts, key=lambda fact: fact[1] == fact[2]),
     )
 

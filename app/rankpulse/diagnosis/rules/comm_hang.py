@@ -47,6 +47,8 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
             advice = "Check that its host is up and reachable, and that nothing has stopped it."
         summary = f"{wording.who(named)} {wording.verb(culprits, 'has', 'have')} not finished"
         summary += f" {operation} for {wording.duration(seconds)}: {reason}"
+    elif stop.operation.seq is None and stop.inferred:
+        summary = f"{operation} has not finished for {wording.duration(seconds)}, cause unknown"
     else:
         entered = "some members have finished" if stop.finished else "every member has entered"
         summary = f"{operation} has hung for {wording.duration(seconds)} though {entered} it"

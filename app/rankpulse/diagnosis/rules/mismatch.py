@@ -11,8 +11,8 @@ from rankpulse.diagnosis.snapshot import World
 from rankpulse.diagnosis.verdict import Evidence, Verdict
 from rankpulse.diagnosis.waits import Waits
 
-_SAME_SIZE = {"ALLREDUCE", "BROADCAST", "REDUCE", "ALLGATHER", "REDUCE_SCATTER"}
-_SAME_SIZE |= {"_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}
+SAME_SIZE = {"ALLREDUCE", "BROADCAST", "REDUCE", "ALLGATHER", "REDUCE_SCATTER"}
+SAME_SIZE |= {"_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}
 ADVICE = (
     "Every member of a group must issue the same collectives in the same order. Compare these "
     "lines, and look above them for a branch that depends on the rank or its data: a skipped "
@@ -51,7 +51,7 @@ def camps_at(world: World, group: Group, seq: int) -> Camps:
                 if entry and entry.op and entry.seq == seq and not entry.p2p:
                     issued.setdefault(number, entry)
     names = {entry.op for entry in issued.values()}
-    sized = [entry for entry in issued.values() if entry.op in _SAME_SIZE and entry.dtype]
+    sized = [entry for entry in issued.values() if entry.op in SAME_SIZE and entry.dtype]
     by_size = len(sized) == len(issued) and len({(e.op, e.elements, e.dtype) for e in sized}) > len(
         names
     )

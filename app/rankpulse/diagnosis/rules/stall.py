@@ -132,7 +132,7 @@ def _is_unsettled(world: World, rank: Rank) -> bool:
     unblocked_for = rank.state.unblocked_for
     if unblocked_for is not None and not rank.state.frozen and unblocked_for < _CATCH_UP:
         return True
-    return world.heard_at - rank.seen_at > world.settings.silence / 2
+    return world.heard_at - rank.seen_at > world.silence / 2
 
 
 def _is_frozen_in_doubt(rank: Rank) -> bool:
