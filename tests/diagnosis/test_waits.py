@@ -186,7 +186,7 @@ def test_a_silent_host_that_others_wait_for_is_lost():
 
 
 def test_a_slow_round_of_reports_makes_no_host_lost():
-    waiting = [rank(n, waits("g", 5), age=n / 50) for n in range(400)]
+    waiting = [rank(n, waits("g", 5), age=n / 50, still=8 - n / 50) for n in range(400)]
 
     assert gist(world([*waiting, rank(400, at("g", 4), still=0, age=8)])) is None
 
