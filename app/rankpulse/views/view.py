@@ -22,7 +22,6 @@ class Culprit(msgspec.Struct):
     rank: int
     host: str
     device: str
-    phase: str | None
     line: Frame | None  # The innermost of the user's own.
 
 
@@ -95,7 +94,6 @@ def _picture(
                 rank.number,
                 rank.identity.host,
                 rank.identity.device,
-                rank.state.phase,
                 wording.own_frame(rank.stack) if rank.stack_is_current else None,
             )
             for rank in named
