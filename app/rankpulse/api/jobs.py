@@ -19,7 +19,7 @@ Cursor = Annotated[int | None, Query(ge=0, le=MAX_ID, description="`next` of the
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
-class ListedJob(jobs.Job):
+class ListedJob(jobs.Job, kw_only=True):
     incident: incidents.Incident | None  # The gravest that is open.
 
 
@@ -46,12 +46,13 @@ def _next(positions: list[int], limit: int) -> str | None:
 def _filter(
     name: Annotated[str | None, Query(pattern=_NO_NUL, description="The exact name.")] = None,
     q: Annotated[
-        str, Query(pattern=_NO_NUL, max_length=200, description="Words in the name or owner.")
+        str, Query(pattern=_NO_NUL, max_length=200, description="Words to look for.")
     ] = "",
     state: Literal["", "trouble", "running", "finished", "failed", "cancelled", "lost"] = "",
     owner: Annotated[str, Query(pattern=_NO_NUL)] = "",
+    label: Annotated[str, Query(pattern=_NO_NUL, description="KEY=VALUE.")] = "",
 ) -> jobs.Filter:
-    return jobs.Filter(name, q, state, owner)
+    return jobs.Filter(name, q, state, owner, label)
 
 
 ChosenFilter = Annotated[jobs.Filter, Depends(_filter)]

@@ -196,6 +196,8 @@ class JobIdentity(Reading):
     launch: Key
     owner: Name = ""
     simulated: bool = False
+    scheduler_id: Name = ""
+    labels: Annotated[dict[Key, Name], Meta(max_length=32)] = {}
 
 
 class WorldIdentity(Reading):
@@ -203,6 +205,7 @@ class WorldIdentity(Reading):
     size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
     restarts_job: bool = False  # If its launch already has a world, this is a new attempt.
     timeout: Seconds | None = None  # As the user gave it.
+    role: Name = ""  # Its part in a job of several worlds, such as "actor".
 
 
 class Identity(Reading):

@@ -6,13 +6,15 @@ import time
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, exists, func, select
+from sqlalchemy import Connection, exists, func, or_, select
 
 from rankpulse.diagnosis.engine import JobState
+from rankpulse.store.database import document
 from rankpulse.store.schema import incidents, jobs
 
 # A job that has failed or gone silent counts as in trouble for this long.
 _RECENT = 3600
+_SEARCHED = ("name", "owner", "scheduler_id", "labels")
 
 
 class Job(msgspec.Struct):
@@ -27,6 +29,8 @@ class Job(msgspec.Struct):
     step_time: float | None
     started_at: float
     heard_at: float
+    scheduler_id: str = ""
+    labels: dict[str, str] = {}
 
 
 class Filter(NamedTuple):
@@ -34,10 +38,12 @@ class Filter(NamedTuple):
     q: str = ""
     state: str = ""
     owner: str = ""
+    label: str = ""  # As KEY=VALUE.
 
 
 def _load(connection: Connection, query: Any) -> list[Job]:
-    return [Job(**row) for row in connection.execute(query).mappings()]
+    rows = connection.execute(query).mappings()
+    return [Job(**{**row, "labels": msgspec.json.decode(row["labels"])}) for row in rows]
 
 
 def get(connection: Connection, job_id: int) -> Job | None:
@@ -77,10 +83,10 @@ def _in_trouble(*conditions: Any) -> Any:
 def _matching(chosen: Filter) -> Any:
     query = select(jobs)
     for word in chosen.q.split():
-        in_name, in_owner = (
-            jobs.c[each].icontains(word, autoescape=True) for each in ("name", "owner")
-        )
-        query = query.where(in_name | in_owner)
+        places = [jobs.c[each].icontains(word, autoescape=True) for each in _SEARCHED]
+        query = query.where(or_(*places, _has_label(word)))
+    if chosen.label:
+        query = query.where(_has_label(chosen.label))
     if chosen.name is not None:
         query = query.where(jobs.c.name == chosen.name)
     if chosen.owner:
@@ -90,3 +96,10 @@ def _matching(chosen: Filter) -> Any:
             _in_trouble() if chosen.state == "trouble" else jobs.c.state == chosen.state
         )
     return query
+
+
+def _has_label(label: str) -> Any:
+    key, _, value = label.partition("=")
+    # Quotes inside a name or value are escaped, so only a whole pair can match.
+    pair = document({key: value})[1:-1]
+    return func.replace(jobs.c.labels, pair, "") != jobs.c.labels

@@ -45,6 +45,8 @@ jobs = Table(
     Column("step_time", Double),
     Column("started_at", Double, nullable=False),
     Column("heard_at", Double, nullable=False),
+    Column("scheduler_id", Text, nullable=False, server_default=""),
+    Column("labels", Text, nullable=False, server_default="{}"),
     sqlite_autoincrement=True,
 )
 
@@ -66,6 +68,7 @@ worlds = Table(
     Column("wants_operations", Boolean, nullable=False),
     Column("stacks_asked_at", Double, nullable=False, default=0),
     Column("history", Text, nullable=False),
+    Column("role", Text, nullable=False, server_default=""),
     Index(None, "job_id"),
     sqlite_autoincrement=True,
 )
