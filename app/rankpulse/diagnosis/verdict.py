@@ -24,6 +24,8 @@ Kind = Literal[
 ]
 ADVISORIES = frozenset({"straggler", "nonfinite", "timeout_mismatch", "hardware"})
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+# Stacks and operations are still arriving for this long after a fault is first seen.
+GATHERING_SECONDS = 4.0
 
 
 class Evidence(msgspec.Struct, omit_defaults=True):

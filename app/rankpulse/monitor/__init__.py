@@ -5,10 +5,13 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections.abc import Sequence
 
+from rankpulse.alerts.destination import Destination
 from rankpulse.diagnosis.engine import Diagnosis, diagnose
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.diagnosis.verdict import Verdict
+from rankpulse.monitor import alerting
 from rankpulse.monitor.incidents import reconcile
 from rankpulse.store import incidents, views, worlds
 from rankpulse.store.database import Database
@@ -23,8 +26,14 @@ _SETTLE_SECONDS = 2.0
 
 
 class Monitor:
-    def __init__(self, database: Database, settings: Settings, started_at: float) -> None:
-        self._database, self._settings = database, settings
+    def __init__(
+        self,
+        database: Database,
+        settings: Settings,
+        started_at: float,
+        destinations: Sequence[Destination] = (),
+    ) -> None:
+        self._database, self._settings, self._destinations = database, settings, destinations
         self.listening_since = self.checked_at = started_at
         self._due: dict[int, float] = {}
         self._drawn: dict[int, tuple[object, float]] = {}
@@ -49,13 +58,17 @@ class Monitor:
         world.standing = standing.verdict if standing else None
         world.settings, world.listening_since = self._settings, self.listening_since
         found = diagnose(world, now)
+        if standing and standing.aborted_at and found.state in ("cancelled", "finished"):
+            found.state = "failed"
         rest = (
             found.state != "running"
             and now - row.heard_at > self._settings.silence + _SETTLE_SECONDS
         )
         with self._database.writing() as connection:
             worlds.save(connection, row, found, rest)
-            failure = reconcile(connection, row, found, now, rest)
+            touched = reconcile(connection, row, found, now, rest)
+            alerting.queue(connection, self._destinations, touched, now)
+        failure = next((each for each in touched if each.is_failure and not each.resolved_at), None)
         # After the commit, so that drawing never delays a verdict.
         gist = found.state, failure and (failure.kind, failure.culprits)
         drawn_gist, due = self._drawn.get(row.id, (None, 0))

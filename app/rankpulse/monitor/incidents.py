@@ -9,7 +9,7 @@ from rankpulse.diagnosis.causes import cause_of
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.patience import LONG_PHASES
 from rankpulse.diagnosis.snapshot import Rank, World
-from rankpulse.diagnosis.verdict import SEVERITIES, Verdict
+from rankpulse.diagnosis.verdict import GATHERING_SECONDS, SEVERITIES, Verdict
 from rankpulse.store import hosts, incidents
 from rankpulse.store.incidents import Incident
 from rankpulse.store.worlds import WorldRow
@@ -17,45 +17,49 @@ from rankpulse.views.view import picture_of
 
 # An advisory near its threshold comes and goes. It stays one incident across gaps this short.
 ADVISORY_HOLD = 30.0
-# Stacks and operations are still arriving for this long after an incident opens.
-_GATHERING_SECONDS = 4.0
 _WAITS = {"stall", "init_hang", "lost"}
 
 
 def reconcile(
     connection: Connection, world: WorldRow, found: Diagnosis, now: float, settled: bool
-) -> Verdict | None:
-    """Return the failure that is open afterwards."""
+) -> list[Incident]:
+    """Return the incidents that were or are open, as they stand afterwards."""
     standing = incidents.open_in_world(connection, world.id)
+    touched = [incident.id for incident in standing.values()]
     verdicts = {incidents.topic_of(verdict): verdict for verdict in found.verdicts}
     if world.superseded and found.state == "lost":
         verdicts = {}  # The job has restarted, which explains the silence.
     for topic, incident in list(standing.items()):
         lapsed = topic not in verdicts and now - incident.updated_at > ADVISORY_HOLD
-        if found.recovered if topic == "failure" else lapsed:
-            _resolve(connection, standing.pop(topic), now, "Resolved.")
+        if incident.aborted_at:
+            verdicts.pop(topic, None)  # The deaths that follow are our own doing.
+        elif found.recovered if topic == "failure" else lapsed:
+            _resolve(connection, standing.pop(topic).id, now, "Resolved.", recovered=True)
+    ends = {incident.id: incident.ended_at for incident in standing.values()}
     for topic, verdict in verdicts.items():
         if topic in standing:
             _revise(connection, standing[topic], verdict, found, now)
         else:
-            _open(connection, world, verdict, found, now)
-    standing = incidents.open_in_world(connection, world.id)
-    for incident in standing.values():
-        _follow_world(connection, incident, found, now)
+            ends[_open(connection, world, verdict, found, now)] = None
+    opened = {incident.id: incident.opened_at for incident in standing.values()}
+    for number, ended_at in ends.items():
+        if (found.state != "running") != (ended_at is not None):
+            _follow_world(connection, number, opened.get(number, now), found, now)
         if world.superseded and settled:
-            _resolve(connection, incident, now, "Closed: the job has restarted.")
-    return standing.get("failure")
+            _resolve(connection, number, now, "Closed: the job has restarted.", recovered=False)
+    return incidents.with_ids(connection, [*touched, *ends])
 
 
 def _open(
     connection: Connection, world: WorldRow, verdict: Verdict, found: Diagnosis, now: float
-) -> None:
+) -> int:
     picture = picture_of(found, verdict)
     number = incidents.open_new(connection, world.id, verdict, picture, now)
     if verdict.since is not None:
         incidents.add_event(connection, number, verdict.since, "The fault began.")
     incidents.add_event(connection, number, now, f"Opened as {verdict.severity}: {verdict.summary}")
     hosts.blame(connection, number, verdict.kind, _suspect_hardware(verdict, found.world))
+    return number
 
 
 def _revise(
@@ -73,11 +77,7 @@ def _revise(
         incidents.add_event(connection, incident.id, now, f"Revised: {verdict.summary}")
     if severity != incident.severity:
         incidents.add_event(connection, incident.id, now, f"Turned {severity}.")
-    if (
-        other_cause
-        or severity != incident.severity
-        or now < incident.opened_at + _GATHERING_SECONDS
-    ):
+    if other_cause or severity != incident.severity or now < incident.opened_at + GATHERING_SECONDS:
         picture = picture_of(found, verdict)
         # Once the waiting ranks have died of it, the picture of their waits is the one to keep.
         if other_cause or (not thinner and (picture.chain or not verdict.waiting)):
@@ -85,17 +85,18 @@ def _revise(
         hosts.blame(connection, incident.id, verdict.kind, _suspect_hardware(verdict, found.world))
 
 
-def _follow_world(connection: Connection, incident: Incident, found: Diagnosis, now: float) -> None:
+def _follow_world(
+    connection: Connection, number: int, opened_at: float, found: Diagnosis, now: float
+) -> None:
     ended = found.state != "running"
-    if ended != (incident.ended_at is not None):
-        at = max(found.world.heard_at, incident.opened_at) if ended else now
-        incidents.note_end(connection, incident.id, at if ended else None)
-        incidents.add_event(connection, incident.id, at, f"The job's state became {found.state}.")
+    at = max(found.world.heard_at, opened_at) if ended else now
+    incidents.note_end(connection, number, at if ended else None)
+    incidents.add_event(connection, number, at, f"The job's state became {found.state}.")
 
 
-def _resolve(connection: Connection, incident: Incident, now: float, text: str) -> None:
-    incidents.resolve(connection, incident.id, now)
-    incidents.add_event(connection, incident.id, now, text)
+def _resolve(connection: Connection, number: int, now: float, text: str, recovered: bool) -> None:
+    incidents.resolve(connection, number, now, recovered)
+    incidents.add_event(connection, number, now, text)
 
 
 def _suspect_hardware(verdict: Verdict, world: World) -> set[tuple[str, str]]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, func, insert, select, update
 
 from rankpulse.diagnosis.verdict import SEVERITIES, Verdict
 from rankpulse.store.database import document
@@ -27,6 +27,9 @@ class Incident(Verdict, kw_only=True):
     updated_at: float
     resolved_at: float | None
     ended_at: float | None  # When its world stopped running.
+    muted_until: float | None = None
+    recovered: bool = False  # It ended by itself, and not with a restart or a deletion.
+    aborted_at: float | None = None  # When `rankpulse run --abort-on` was told to end the job.
 
     @property
     def verdict(self) -> Verdict:
@@ -47,6 +50,15 @@ class IncidentRecord(Incident, kw_only=True):
     picture: Picture
 
 
+class Filter(NamedTuple):
+    job: int | None = None
+    kind: str | None = None
+    severity: str | None = None
+    open: bool | None = None
+    since: float | None = None
+
+
+_OPEN = incidents.c.resolved_at.is_(None) & incidents.c.ended_at.is_(None)
 _BRIEF = [column for column in incidents.c if column.name not in ("timeline", "picture")]
 
 
@@ -57,9 +69,12 @@ def topic_of(verdict: Verdict) -> str:
 
 def _fields(row: Any) -> dict[str, Any]:
     fields = {str(name): value for name, value in row.items()}  # msgspec takes no subclass of str.
-    for name in fields.keys() & {"verdict", "timeline", "picture"}:
+    for name in fields.keys() & {"verdict", "timeline", "picture", "outputs"}:
         fields[name] = msgspec.json.decode(fields[name])
-    return {**fields, **fields["verdict"]}
+    fields |= fields["verdict"]
+    for host, output in fields.get("outputs", {}).items():
+        fields["evidence"].append({"text": f"The end of the output on {host}:", "quote": output})
+    return fields
 
 
 def _load(connection: Connection, *conditions: Any, limit: int | None = None) -> list[Incident]:
@@ -73,7 +88,13 @@ def get(connection: Connection, incident_id: int) -> IncidentRecord | None:
 
 
 def open_in_world(connection: Connection, world_id: int) -> dict[str, Incident]:
-    found = _load(connection, incidents.c.world_id == world_id, incidents.c.resolved_at.is_(None))
+    """With their verdicts as the rules gave them, so without the job's output."""
+    query = select(*(column for column in _BRIEF if column.name != "outputs")).where(
+        incidents.c.world_id == world_id, incidents.c.resolved_at.is_(None)
+    )
+    found = (
+        msgspec.convert(_fields(row), Incident) for row in connection.execute(query).mappings()
+    )
     return {topic_of(incident): incident for incident in found}
 
 
@@ -84,8 +105,32 @@ def open_in_jobs(connection: Connection, job_ids: list[int]) -> list[Incident]:
 
 
 def of_job(connection: Connection, job_id: int, before: int | None, limit: int) -> list[Incident]:
-    older = [] if before is None else [incidents.c.id < before]
-    return _load(connection, incidents.c.job_id == job_id, *older, limit=limit)
+    return newest(connection, Filter(job=job_id), before, limit)
+
+
+def with_ids(connection: Connection, incident_ids: list[int]) -> list[Incident]:
+    return _load(connection, incidents.c.id.in_(incident_ids)) if incident_ids else []
+
+
+def newest(
+    connection: Connection, chosen: Filter, before: int | None, limit: int
+) -> list[Incident]:
+    equal = {"job_id": chosen.job, "kind": chosen.kind, "severity": chosen.severity}
+    conditions = [incidents.c[name] == value for name, value in equal.items() if value is not None]
+    if chosen.open is not None:
+        conditions.append(_OPEN if chosen.open else ~_OPEN)
+    if chosen.since is not None:
+        conditions.append(incidents.c.opened_at >= chosen.since)
+    if before is not None:
+        conditions.append(incidents.c.id < before)
+    return _load(connection, *conditions, limit=limit)
+
+
+def open_counts(connection: Connection) -> list[tuple[int, str, str, str, int]]:
+    """The open incidents of running worlds: a job's id and name, a kind, a severity, how many."""
+    by = [incidents.c[name] for name in ("job_id", "job_name", "kind", "severity")]
+    found = connection.execute(select(*by, func.count()).where(_OPEN).group_by(*by))
+    return [tuple(row) for row in found]
 
 
 def steps_in_world(connection: Connection, world_id: int, limit: int) -> list[tuple[int, str]]:
@@ -127,8 +172,27 @@ def replace_picture(connection: Connection, incident_id: int, picture: Picture) 
     _update(connection, incident_id, picture=document(picture))
 
 
-def resolve(connection: Connection, incident_id: int, now: float) -> None:
-    _update(connection, incident_id, resolved_at=now)
+def resolve(connection: Connection, incident_id: int, now: float, recovered: bool = False) -> None:
+    _update(connection, incident_id, resolved_at=now, recovered=recovered)
+
+
+def mute(connection: Connection, incident_id: int, until: float | None) -> None:
+    _update(connection, incident_id, muted_until=until)
+
+
+def note_abort(connection: Connection, incident_id: int, at: float) -> None:
+    _update(connection, incident_id, aborted_at=at)
+    add_event(connection, incident_id, at, "`rankpulse run --abort-on` is ending the job.")
+
+
+def outputs(connection: Connection, incident_id: int) -> dict[str, str]:
+    stored = connection.scalar(select(incidents.c.outputs).where(incidents.c.id == incident_id))
+    return msgspec.json.decode(stored or "{}", type=dict[str, str])
+
+
+def add_output(connection: Connection, incident_id: int, host: str, output: str) -> None:
+    kept = outputs(connection, incident_id) | {host: output}
+    _update(connection, incident_id, outputs=document(kept))
 
 
 def note_end(connection: Connection, incident_id: int, at: float | None) -> None:

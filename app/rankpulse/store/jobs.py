@@ -6,11 +6,11 @@ import time
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, exists, func, or_, select
+from sqlalchemy import Connection, exists, func, or_, select, update
 
 from rankpulse.diagnosis.engine import JobState
 from rankpulse.store.database import document
-from rankpulse.store.schema import incidents, jobs
+from rankpulse.store.schema import incidents, jobs, launches
 
 # A job that has failed or gone silent counts as in trouble for this long.
 _RECENT = 3600
@@ -31,6 +31,7 @@ class Job(msgspec.Struct):
     heard_at: float
     scheduler_id: str = ""
     labels: dict[str, str] = {}
+    muted_until: float | None = None
 
 
 class Filter(NamedTuple):
@@ -48,6 +49,15 @@ def _load(connection: Connection, query: Any) -> list[Job]:
 
 def get(connection: Connection, job_id: int) -> Job | None:
     return next(iter(_load(connection, select(jobs).where(jobs.c.id == job_id))), None)
+
+
+def of_launch(connection: Connection, launch: str) -> Job | None:
+    found = _load(connection, select(jobs).join(launches).where(launches.c.launch == launch))
+    return next(iter(found), None)
+
+
+def mute(connection: Connection, job_id: int, until: float | None) -> None:
+    connection.execute(update(jobs).where(jobs.c.id == job_id).values(muted_until=until))
 
 
 def newest(connection: Connection, chosen: Filter, before: int | None, limit: int) -> list[Job]:

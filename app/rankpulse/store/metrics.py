@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import BigInteger, Connection, case, cast, func, literal_column, select
+from sqlalchemy import BigInteger, Connection, case, cast, func, literal_column, select, tuple_
 
 from rankpulse.protocol import Step
 from rankpulse.store import summaries
 from rankpulse.store.database import document, upsert
 from rankpulse.store.schema import metrics, ranks, steps
 
+SUMMARY_FIELDS = (
+    "name",
+    "step",
+    "low",
+    "mean",
+    "high",
+    "low_rank",
+    "high_rank",
+    "finite",
+    "nan",
+    "infinite",
+)
 MAX_POINTS = 600
 MAX_SERIES = 64
 _MAX_OUTLIERS = 150
@@ -162,6 +174,19 @@ def series_of_rank(connection: Connection, world_id: int, rank: int) -> list[Ser
             one.nan.append(int(value == "NaN"))
             one.infinite.append(int(value in ("Infinity", "-Infinity")))
     return [found[name] for name in sorted(found)[:MAX_SERIES]]
+
+
+def summaries_after(
+    connection: Connection, world_id: int, name: str | None, after: tuple[str, int], limit: int
+) -> list[tuple[Any, ...]]:
+    """Rows of `SUMMARY_FIELDS`, in the order of name and step."""
+    column = metrics.c
+    query = select(*(column[field] for field in SUMMARY_FIELDS)).where(
+        column.world_id == world_id, tuple_(column.name, column.step) > after
+    )
+    query = query if name is None else query.where(column.name == name)
+    found = connection.execute(query.order_by(column.name, column.step).limit(limit))
+    return [(*row[:3], row.mean if row.finite else None, *row[4:]) for row in found]
 
 
 def of_rank(connection: Connection, world_id: int, rank: int, after: int, limit: int) -> list[Step]:

@@ -12,6 +12,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
 metadata = MetaData(
@@ -47,6 +48,7 @@ jobs = Table(
     Column("heard_at", Double, nullable=False),
     Column("scheduler_id", Text, nullable=False, server_default=""),
     Column("labels", Text, nullable=False, server_default="{}"),
+    Column("muted_until", Double),
     sqlite_autoincrement=True,
 )
 
@@ -154,6 +156,10 @@ incidents = Table(
     Column("verdict", Text, nullable=False),
     Column("timeline", Text, nullable=False),
     Column("picture", Text, nullable=False),
+    Column("muted_until", Double),
+    Column("recovered", Boolean, nullable=False, server_default=false()),
+    Column("aborted_at", Double),
+    Column("outputs", Text, nullable=False, server_default="{}"),  # By host.
     sqlite_autoincrement=True,
 )
 
@@ -164,4 +170,48 @@ blames = Table(
     Column("host", Text, primary_key=True),
     Column("device", Text, primary_key=True),
     Column("kind", Text, nullable=False),
+)
+
+alerts = Table(
+    "alerts",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("key", Text, nullable=False),
+    _parent("incident"),
+    Column("job_id", Id, nullable=False, index=True),
+    Column("destination", Text, nullable=False),  # Its name. The URL is never stored.
+    Column("event", Text, nullable=False),
+    Column("series", Text, nullable=False, index=True),
+    Column("status", Text, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("error", Text),
+    Column("folded", Integer, nullable=False),
+    Column("queued_at", Double, nullable=False),
+    Column("held_until", Double, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Column("paused_until", Double),
+    Column("settled_at", Double),
+    UniqueConstraint("incident_id", "destination", "event"),
+    Index(None, "destination", "status"),
+    sqlite_autoincrement=True,
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("scope", Text, nullable=False),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+    sqlite_autoincrement=True,
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    _parent("token"),
+    Column("expires_at", Double, nullable=False),
 )

@@ -26,8 +26,13 @@ class Overloaded(Exception):
 class Writer:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.stored = self.refused = 0
         self._queue: queue.Queue[_Request | None] = queue.Queue(MAX_QUEUED_REQUESTS)
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
+
+    @property
+    def queued(self) -> int:
+        return self._queue.qsize()
 
     def start(self) -> None:
         self._thread.start()
@@ -42,6 +47,7 @@ class Writer:
         try:
             self._queue.put_nowait((arrivals, done))
         except queue.Full:
+            self.refused += 1
             raise Overloaded from None
         return done
 
@@ -68,4 +74,5 @@ class Writer:
                     self._commit([request])
             return
         for arrivals, done in batch:
+            self.stored += len(arrivals)
             done.set_result([next(receipts) for _ in arrivals])

@@ -1,0 +1,1 @@
+"""Tells people about incidents: where to, in what words, and until it has arrived."""

@@ -1,0 +1,75 @@
+"""POSTs a message, and sorts the ways in which that fails."""
+
+from __future__ import annotations
+
+import base64
+import re
+import time
+import urllib.error
+import urllib.request
+from email.utils import parsedate_to_datetime
+from http.client import HTTPException
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from rankpulse import __version__
+from rankpulse.addresses import is_loopback
+from rankpulse.alerts.destination import NotDelivered
+
+TIMEOUT = 10.0
+_LONGEST_PAUSE = 3600.0
+# What Slack and most APIs answer. Longer text is left out: an error page may quote the URL.
+_ERROR_CODE = re.compile(r"[a-z]+(_[a-z]+)+")
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *args: Any, **kwargs: Any) -> None:
+        return None  # A redirected POST arrives as a GET, which would pass for a delivery.
+
+
+def post(url: str, body: bytes, headers: dict[str, str] | None = None) -> None:
+    parts = urlsplit(url)
+    headers = {
+        "Content-Type": "application/json",
+        "User-Agent": f"rankpulse/{__version__}",
+        **(headers or {}),
+    }
+    login, _, address = parts.netloc.rpartition("@")
+    if login:
+        headers["Authorization"] = f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
+    proxies = urllib.request.ProxyHandler({} if is_loopback(parts.hostname or "") else None)
+    request = urllib.request.Request(parts._replace(netloc=address).geturl(), body, headers)
+    try:
+        urllib.request.build_opener(proxies, _NoRedirects).open(request, timeout=TIMEOUT).close()
+    except urllib.error.HTTPError as error:
+        with error:
+            raise _refusal(error, url) from None
+    except (OSError, HTTPException, ValueError) as error:
+        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+        said = getattr(cause, "reason", None) or getattr(cause, "strerror", None)
+        raise NotDelivered(f"no answer: {said or type(cause).__name__}") from None
+
+
+def _refusal(error: urllib.error.HTTPError, url: str) -> NotDelivered:
+    try:
+        code = error.read(60).decode(errors="replace").strip()
+    except (OSError, HTTPException):
+        code = ""
+    status = error.code
+    reason = f"HTTP {status}" + f" {code}" * bool(_ERROR_CODE.fullmatch(code) and code not in url)
+    if status in (408, 425, 429) or status >= 500:
+        pause = _retry_after(error.headers.get("Retry-After", ""))
+        return NotDelivered(reason, "retry", 5.0 if pause is None and status == 429 else pause)
+    about_this_message = status in (400, 413, 422) and code != "invalid_token"
+    return NotDelivered(reason, "rejected" if about_this_message else "gone")
+
+
+def _retry_after(header: str) -> float | None:
+    try:
+        if re.fullmatch(r"[\d.]+", header.strip()):
+            seconds = float(header)
+        else:
+            seconds = parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None
+    return min(max(seconds, 1.0), _LONGEST_PAUSE)

@@ -1,0 +1,144 @@
+"""The queue of alerts, which is also the record of their delivery."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal
+
+import msgspec
+from sqlalchemy import Connection, delete, exists, func, insert, select, update
+
+from rankpulse.store.schema import alerts, incidents
+
+Event = Literal["warning", "critical", "recovered", "ended"]
+Status = Literal["pending", "sent", "failed", "folded"]
+OPENINGS = ("warning", "critical")
+
+
+class Alert(msgspec.Struct):
+    """One message for one destination. A `folded` one was covered by another, or overtaken."""
+
+    id: int
+    key: str  # A webhook's `webhook-id`.
+    incident_id: int
+    job_id: int
+    destination: str
+    event: Event
+    status: Status
+    attempts: int
+    error: str | None
+    folded: int  # How many earlier alerts this one also stands for.
+    queued_at: float
+    held_until: float  # Later than `queued_at` in a crash loop.
+    due_at: float
+    settled_at: float | None
+
+
+_COLUMNS = [alerts.c[name] for name in Alert.__struct_fields__]
+_PENDING = alerts.c.status == "pending"
+
+
+def _load(connection: Connection, *conditions: Any, limit: int | None = None) -> list[Alert]:
+    query = select(*_COLUMNS).where(*conditions).order_by(alerts.c.id.desc()).limit(limit)
+    return [Alert(*row) for row in connection.execute(query)]
+
+
+def newest(connection: Connection, before: int | None, limit: int, **equal: object) -> list[Alert]:
+    conditions = [alerts.c[name] == value for name, value in equal.items() if value is not None]
+    older = [] if before is None else [alerts.c.id < before]
+    return _load(connection, *conditions, *older, limit=limit)
+
+
+def of_incident(connection: Connection, incident_id: int) -> list[Alert]:
+    return _load(connection, alerts.c.incident_id == incident_id)
+
+
+def in_series(connection: Connection, destination: str, series: str, since: float) -> list[Alert]:
+    """The messages about one kind of trouble in jobs of one name, newest first."""
+    same = alerts.c.destination == destination, alerts.c.series == series
+    return _load(connection, *same, alerts.c.queued_at > since, alerts.c.status != "folded")
+
+
+def other_world_announced(
+    connection: Connection, destination: str, job_id: int, world_id: int, since: float
+) -> bool:
+    """Whether a failure that is still open in another world of the job has been announced."""
+    found = exists().where(
+        alerts.c.incident_id == incidents.c.id,
+        alerts.c.job_id == job_id,
+        alerts.c.destination == destination,
+        alerts.c.event == "critical",
+        alerts.c.status.in_(["pending", "sent"]),
+        alerts.c.queued_at > since,
+        incidents.c.world_id != world_id,
+        incidents.c.topic == "failure",
+        incidents.c.resolved_at.is_(None),
+    )
+    return bool(connection.scalar(select(found)))
+
+
+def queue(connection: Connection, now: float, held_until: float, **values: Any) -> int:
+    created = insert(alerts).values(
+        key=f"msg_{os.urandom(12).hex()}",
+        status="pending",
+        attempts=0,
+        queued_at=now,
+        held_until=held_until,
+        due_at=held_until,
+        **values,
+    )
+    return int(connection.execute(created.returning(alerts.c.id)).scalar_one())
+
+
+def next_due(connection: Connection, destination: str, now: float) -> Alert | None:
+    """The oldest that is due. An incident's end never overtakes its beginning."""
+    other = alerts.alias()
+    waiting = other.c.destination == destination, other.c.status == "pending"
+    earlier = other.c.incident_id == alerts.c.incident_id, other.c.id < alerts.c.id
+    due = select(*_COLUMNS).where(
+        alerts.c.destination == destination,
+        _PENDING,
+        alerts.c.due_at <= now,
+        ~exists().where(*waiting, *earlier),
+        ~exists().where(*waiting, other.c.paused_until > now),
+    )
+    row = connection.execute(due.order_by(alerts.c.id).limit(1)).first()
+    return Alert(*row) if row else None
+
+
+def claim(connection: Connection, alert: Alert, until: float) -> bool:
+    """False if another replica has taken it."""
+    unchanged = alerts.c.id == alert.id, alerts.c.attempts == alert.attempts, _PENDING
+    taken = update(alerts).where(*unchanged).values(attempts=alert.attempts + 1, due_at=until)
+    return connection.execute(taken).rowcount == 1
+
+
+def retry(connection: Connection, alert_id: int, error: str, at: float) -> None:
+    _update(connection, alert_id, error=error, due_at=at)
+
+
+def pause(connection: Connection, alert_id: int, until: float) -> None:
+    """Nothing goes to its destination before `until`, from any replica."""
+    _update(connection, alert_id, paused_until=until)
+
+
+def settle(
+    connection: Connection, alert_id: int, status: Status, error: str | None, now: float
+) -> None:
+    _update(connection, alert_id, status=status, error=error, settled_at=now)
+
+
+def withdraw(connection: Connection, **equal: int) -> None:
+    """Forget unsent alerts. The monitor queues them again if they still matter after a mute."""
+    conditions = [alerts.c[name] == value for name, value in equal.items()]
+    connection.execute(delete(alerts).where(_PENDING, *conditions))
+
+
+def counts(connection: Connection) -> list[tuple[Any, ...]]:
+    """A destination, a status, and how many."""
+    by = alerts.c.destination, alerts.c.status
+    return [tuple(row) for row in connection.execute(select(*by, func.count()).group_by(*by))]
+
+
+def _update(connection: Connection, alert_id: int, **values: Any) -> None:
+    connection.execute(update(alerts).where(alerts.c.id == alert_id).values(**values))
