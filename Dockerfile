@@ -5,7 +5,7 @@ COPY app /src/app
 COPY migrations /src/migrations
 COPY static /src/static
 COPY templates /src/templates
-RUN pip install --no-cache-dir "/src[postgres]" \
+RUN pip install --no-cache-dir "/src[apprise,postgres]" \
     && rm -r /src \
     && useradd --system --create-home --home-dir /data rankpulse
 

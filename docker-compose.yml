@@ -5,8 +5,11 @@ services:
     environment:
       RANKPULSE_DB: postgresql://rankpulse@postgres/rankpulse
       PGPASSWORD: ${POSTGRES_PASSWORD:-rankpulse}
+      RANKPULSE_PUBLIC_URL: ${RANKPULSE_PUBLIC_URL:-http://127.0.0.1:8600}
+      RANKPULSE_SLACK_WEBHOOK: ${RANKPULSE_SLACK_WEBHOOK:-}
+      RANKPULSE_NO_AUTH: ${RANKPULSE_NO_AUTH:-}
     ports:
-      # The server has no sign-in. Set RANKPULSE_PUBLISH=0.0.0.0 only on a network that you trust.
+      # Set RANKPULSE_PUBLISH=0.0.0.0 to let other hosts report. The first start logs the tokens.
       - "${RANKPULSE_PUBLISH:-127.0.0.1}:8600:8600"
     depends_on:
       postgres:

@@ -35,7 +35,9 @@ function flash(button, text) {
   };
 
   document.addEventListener("htmx:afterRequest", ({ detail }) => {
-    if (detail.elt.id === "live") showState(!detail.successful);
+    if (detail.xhr.status === 401) location.reload(); // The session has ended.
+    else if (detail.elt.id === "live") showState(!detail.successful);
+    else if (detail.successful && detail.elt.dataset.then) location.assign(detail.elt.dataset.then);
     else flash(detail.elt, detail.successful ? detail.elt.dataset.says : "Failed");
   });
   // A changing sentence would take the selection with it.

@@ -1,14 +1,14 @@
-"""Assembles the server: routes, the writer and the monitor."""
+"""Assembles the server: the gate, routes, the writer, the monitor and the couriers."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.staticfiles import StaticFiles
@@ -16,27 +16,66 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException as RoutingError
 
 from rankpulse import __version__, bundled
-from rankpulse.api import common, incidents, jobs, reports, views
+from rankpulse.access.gate import Gate
+from rankpulse.access.keys import Keys
+from rankpulse.access.policy import Access
+from rankpulse.alerts.courier import Courier
+from rankpulse.alerts.destination import Destination
+from rankpulse.api import (
+    alerts,
+    check_ins,
+    common,
+    exports,
+    health,
+    incidents,
+    jobs,
+    openapi,
+    ranks,
+    reports,
+    views,
+)
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.monitor import Monitor
 from rankpulse.store.database import Database
 from rankpulse.store.writer import Writer
-from rankpulse.web import pages
+from rankpulse.web import pages, signin
 
 log = logging.getLogger("rankpulse")
-_MONITOR_STUCK_SECONDS = 60
+ROUTES = (
+    reports,
+    check_ins,
+    jobs,
+    ranks,
+    views,
+    exports,
+    incidents,
+    alerts,
+    health,
+    pages,
+    signin,
+)
+_OPEN_TO_ALL = Access()
 
 
-def create_app(database: Database, settings: Settings) -> FastAPI:
-    writer, monitor = Writer(database), Monitor(database, settings, time.time())
+def create_app(
+    database: Database,
+    settings: Settings,
+    *,
+    access: Access = _OPEN_TO_ALL,
+    destinations: Sequence[Destination] = (),
+    site: str = "",
+) -> FastAPI:
+    """`site` is the address that links in alerts begin with."""
+    writer, monitor = Writer(database), Monitor(database, settings, time.time(), destinations)
+    workers: list[Any] = [writer, monitor, *(Courier(database, d, site) for d in destinations)]
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        writer.start()
-        monitor.start()
+        for worker in workers:
+            worker.start()
         yield
-        monitor.stop()
-        writer.stop()
+        for worker in reversed(workers):
+            worker.stop()
 
     # FastAPI's own docs pages load scripts from the internet.
     app = FastAPI(
@@ -44,29 +83,16 @@ def create_app(database: Database, settings: Settings) -> FastAPI:
     )
     app.state.database, app.state.settings = database, settings
     app.state.writer, app.state.monitor = writer, monitor
+    app.state.access, app.state.keys = access, Keys(database)
+    app.state.destinations = [destination.name for destination in destinations]
     app.add_middleware(GZipMiddleware, minimum_size=2048, compresslevel=4)
-    for module in (reports, jobs, views, incidents, pages):
+    app.add_middleware(Gate, access, app.state.keys, _error_reply)
+    for module in ROUTES:
         app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=bundled.folder("static")), name="static")
     for kind in (RoutingError, RequestValidationError, OperationalError):
         app.add_exception_handler(kind, _error_reply)
-
-    @app.get("/healthz")
-    def health() -> dict[str, str]:
-        """Whether the database answers and jobs are being diagnosed."""
-        database.ping()
-        if time.time() - monitor.checked_at > _MONITOR_STUCK_SECONDS:
-            raise HTTPException(503, "jobs are not being diagnosed")
-        return {"status": "ok"}
-
-    generate = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        schema = generate()
-        schema.setdefault("components", {}).setdefault("schemas", {}).update(common.schemas)
-        return schema
-
-    app.openapi = openapi  # type: ignore[method-assign]
+    openapi.complete(app)
     return app
 
 
@@ -82,5 +108,7 @@ def _error_reply(request: Request, error: Exception) -> Response:
         request.app.state.monitor.note_outage(time.time())
         status, message = 503, "the database is unavailable"
     if request.method == "GET" and "text/html" in request.headers.get("accept", ""):
+        if status == 401:
+            return signin.ask_to_sign_in(request)
         return pages.error_page(request, status, message)
     return common.json_reply(common.Error(message), status, headers)

@@ -10,8 +10,11 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
+
+if TYPE_CHECKING:
+    import ssl
 
 Receipt = dict[str, Any]
 
@@ -22,7 +25,11 @@ _MAX_REPLY_BYTES = 1 << 20
 
 
 class Refused(Exception):
-    """The server did not answer as a rankpulse server that took the reports."""
+    """The server did not answer as a rankpulse server that took the request."""
+
+    def __init__(self, reason: str, status: int = 0, retry_after: float = 0) -> None:
+        super().__init__(reason)
+        self.status, self.retry_after = status, retry_after
 
 
 class Connection:
@@ -33,13 +40,29 @@ class Connection:
         self._http: http.client.HTTPConnection | None = None
 
     def post(self, reports: list[bytes], timeout: float = TIMEOUT) -> dict[str, Any]:
+        body = b'{"clock":%.3f,"reports":[%b]}' % (time.monotonic(), b",".join(reports))
+        reply = self.request("POST", "/api/v1/reports", body, timeout)
+        try:
+            receipts = [_checked(receipt) for receipt in reply["receipts"]]
+            return {"receipts": receipts, "interval": min(max(0.2, float(reply["interval"])), 30)}
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Refused("it answered with no receipts") from None
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        timeout: float = TIMEOUT,
+        most_bytes: int = _MAX_REPLY_BYTES,
+    ) -> dict[str, Any]:
         reused = self._http is not None
         try:
-            return self._exchange(reports, timeout)
+            return _reply(self._send(method, path, body, timeout), most_bytes)
         except Exception as error:
             self.close()
             if reused and isinstance(error, ConnectionError):  # Servers close idle connections.
-                return self.post(reports, timeout)
+                return self.request(method, path, body, timeout, most_bytes)
             raise
 
     def close(self) -> None:
@@ -47,28 +70,55 @@ class Connection:
             self._http.close()
             self._http = None
 
-    def _exchange(self, reports: list[bytes], timeout: float) -> dict[str, Any]:
+    def _send(
+        self, method: str, path: str, body: bytes | None, timeout: float
+    ) -> http.client.HTTPResponse:
         url = urlsplit(self._server)
         if url.scheme not in ("http", "https") or not url.hostname:
             raise Refused("the address is not an http or https URL")
-        if self._http is None:
-            secure = url.scheme == "https"
-            connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-            self._http = connect(url.hostname, url.port, timeout=timeout)
-        body = b'{"clock":%.3f,"reports":[%b]}' % (time.monotonic(), b",".join(reports))
+        if self._http is None and url.scheme == "https":
+            self._http = http.client.HTTPSConnection(
+                url.hostname, url.port, timeout=timeout, context=_trust()
+            )
+        self._http = self._http or http.client.HTTPConnection(url.hostname, url.port, timeout)
         headers = {"Content-Type": "application/json"}
-        if len(body) > 8192:
+        if body and len(body) > 8192:
             body, headers["Content-Encoding"] = gzip.compress(body, 1), "gzip"
         if token := os.environ.get("RANKPULSE_TOKEN", "").strip():
+            if not (token.isascii() and token.isprintable()):
+                raise Refused("RANKPULSE_TOKEN holds characters that no token has")
             headers["Authorization"] = f"Bearer {token}"
-        self._http.request("POST", f"{url.path.rstrip('/')}/api/v1/reports", body, headers)
-        response = self._http.getresponse()
+        self._http.request(method, url.path.rstrip("/") + path, body, headers)
+        return self._http.getresponse()
+
+
+def _trust() -> ssl.SSLContext:
+    """Our own context, because training scripts often turn the default one's checks off."""
+    import ssl
+
+    context = ssl.create_default_context()
+    if authority := os.environ.get("RANKPULSE_CA"):
         try:
-            reply = json.loads(response.read(_MAX_REPLY_BYTES))
-            receipts = [_checked(receipt) for receipt in reply["receipts"]]
-            return {"receipts": receipts, "interval": min(max(0.2, float(reply["interval"])), 30)}
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise Refused(f"it answered HTTP {response.status} with no receipts") from None
+            context.load_verify_locations(os.path.expanduser(authority))
+        except OSError as error:
+            raise Refused(f"cannot use RANKPULSE_CA={authority}: {error.strerror}") from None
+    return context
+
+
+def _reply(response: http.client.HTTPResponse, most_bytes: int) -> dict[str, Any]:
+    try:
+        reply = json.loads(response.read(most_bytes))
+    except (ValueError, RecursionError):
+        reply = None
+    status = response.status
+    if isinstance(reply, dict) and (status == 200 or "receipts" in reply):
+        return reply
+    said = isinstance(reply, dict) and reply.get("error")
+    reason = f"{said} (HTTP {status})" if said else f"it answered HTTP {status}, not as rankpulse"
+    if status == 401:
+        reason += ": check RANKPULSE_TOKEN"
+    pause = response.getheader("Retry-After", "")
+    raise Refused(reason, status, min(int(pause[:3]), 30) if pause.isdecimal() else 0)
 
 
 def _checked(receipt: Any) -> Receipt:
@@ -118,10 +168,11 @@ class Uplink:
                 with self._changed:
                     self._failures += 1
                     backoff = min(MAX_BACKOFF, 2 ** min(self._failures - 1, 10))
-                    self._due = time.monotonic() + backoff * random.SystemRandom().uniform(0.5, 1)
-                # The text of a ValueError may quote the token.
-                reason = type(error).__name__ if isinstance(error, ValueError) else str(error)
-                receipts = [{"process": key, "failure": reason[:200]} for key in batch]
+                    pause = backoff * random.SystemRandom().uniform(0.5, 1)
+                    asked = error.retry_after if isinstance(error, Refused) else 0
+                    self._due = time.monotonic() + (asked + pause / 2 if asked else pause)
+                reason = str(error)[:200] or type(error).__name__
+                receipts = [{"process": key, "failure": reason} for key in batch]
             else:
                 with self._changed:
                     self._failures = 0

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from fastapi import Depends, HTTPException, Path, Query, Request, Response
@@ -14,6 +14,11 @@ from rankpulse.store import jobs, worlds
 MAX_ID = 2**63 - 1
 _REFERENCE = "#/components/schemas/{name}"
 schemas: dict[str, Any] = {}
+_T = TypeVar("_T")
+
+NO_NUL = r"^[^\x00]*$"  # Postgres cannot compare text that has one.
+Cursor = Annotated[int | None, Query(ge=0, le=MAX_ID, description="`next` of the page before.")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
 class Error(msgspec.Struct):
@@ -32,7 +37,21 @@ def content(kind: Any) -> dict[str, Any]:
 
 
 def replies(kind: Any) -> dict[int | str, dict[str, Any]]:
-    return {200: content(kind), "4XX": {"description": "What was wrong", **content(Error)}}
+    return {200: content(kind), **errors()}
+
+
+def errors() -> dict[int | str, dict[str, Any]]:
+    return {
+        "4XX": {"description": "What was wrong", **content(Error)},
+        503: {"description": "The database is unavailable", **content(Error)},
+    }
+
+
+def page_of(
+    found: list[_T], limit: int, position: Callable[[_T], int]
+) -> tuple[list[_T], str | None]:
+    """Routes fetch one item more than a page, to learn whether another follows."""
+    return found[:limit], str(position(found[limit - 1])) if len(found) > limit else None
 
 
 def _connect(request: Request) -> Iterator[Connection]:

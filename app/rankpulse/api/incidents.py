@@ -1,4 +1,4 @@
-"""One incident with its evidence, and the hosts that incidents name."""
+"""Incidents with their evidence, and the hosts that incidents name."""
 
 from __future__ import annotations
 
@@ -11,11 +11,26 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Query, Response
 from fastapi.responses import PlainTextResponse
 
 from rankpulse.api import incident_report
-from rankpulse.api.common import MAX_ID, Db, json_reply, replies
+from rankpulse.api.common import (
+    MAX_ID,
+    Cursor,
+    Db,
+    FoundJob,
+    Limit,
+    errors,
+    json_reply,
+    page_of,
+    replies,
+)
+from rankpulse.diagnosis.verdict import Kind, Severity
 from rankpulse.store import hosts, incidents
 
-router = APIRouter(prefix="/api/v1")
-_HOSTS_SHOWN = 200
+router = APIRouter(prefix="/api/v1", tags=["incidents"])
+
+
+class IncidentPage(msgspec.Struct):
+    items: list[incidents.Incident]
+    next: str | None
 
 
 class Hosts(msgspec.Struct):
@@ -23,6 +38,7 @@ class Hosts(msgspec.Struct):
     exclude: str  # For Slurm's `--exclude`. Never simulated hosts.
     days: int
     min_jobs: int
+    next: str | None
 
 
 def _find_incident(
@@ -37,17 +53,48 @@ def _find_hosts(
     db: Db,
     days: Annotated[int, Query(ge=1, le=3650)] = 30,
     min_jobs: Annotated[int, Query(ge=1, le=1000)] = 2,
+    cursor: Cursor = None,
+    limit: Limit = 200,
 ) -> Hosts:
     found = hosts.culprits(db, time.time() - days * 86400)
     repeaters = [host.name for host in found if host.jobs >= min_jobs and not host.simulated]
     # This is pasted into a shell, so only plain names go in. Slurm knows nodes by the short one.
     plain = [name for name in repeaters if re.fullmatch(r"\w[\w.-]*", name, re.ASCII)]
     short = {name if name.replace(".", "").isdigit() else name.partition(".")[0] for name in plain}
-    return Hosts(found[:_HOSTS_SHOWN], ",".join(sorted(short)), days, min_jobs)
+    end = (cursor or 0) + limit
+    following = str(end) if len(found) > end else None
+    return Hosts(found[end - limit : end], ",".join(sorted(short)), days, min_jobs, following)
+
+
+def _filter(
+    kind: Kind | None = None,
+    severity: Severity | None = None,
+    open: Annotated[bool | None, Query(description="Unresolved, in a running job.")] = None,
+    since: Annotated[float | None, Query(ge=0, le=1e12, description="Opened from then.")] = None,
+) -> incidents.Filter:
+    return incidents.Filter(None, kind, severity, open, since)
 
 
 FoundIncident = Annotated[incidents.IncidentRecord, Depends(_find_incident)]
 FoundHosts = Annotated[Hosts, Depends(_find_hosts)]
+ChosenFilter = Annotated[incidents.Filter, Depends(_filter)]
+
+
+@router.get("/incidents", responses=replies(IncidentPage))
+def list_incidents(
+    db: Db, chosen: ChosenFilter, cursor: Cursor = None, limit: Limit = 100
+) -> Response:
+    """The incidents of all jobs, newest first."""
+    found = incidents.newest(db, chosen, cursor, limit + 1)
+    return json_reply(IncidentPage(*page_of(found, limit, lambda each: each.id)))
+
+
+@router.get("/jobs/{job_id}/incidents", responses=replies(IncidentPage))
+def list_incidents_of_job(
+    db: Db, job: FoundJob, chosen: ChosenFilter, cursor: Cursor = None, limit: Limit = 100
+) -> Response:
+    """A job's incidents, newest first."""
+    return list_incidents(db, chosen._replace(job=job.id), cursor, limit)
 
 
 @router.get("/incidents/{incident_id}", responses=replies(incidents.IncidentRecord))
@@ -56,7 +103,9 @@ def get_incident(incident: FoundIncident) -> Response:
     return json_reply(incident)
 
 
-@router.get("/incidents/{incident_id}/markdown", response_class=PlainTextResponse)
+@router.get(
+    "/incidents/{incident_id}/markdown", response_class=PlainTextResponse, responses=errors()
+)
 def get_incident_report(incident: FoundIncident) -> Response:
     """The same as a report for a bug tracker."""
     report = incident_report.as_markdown(incident, time.time())

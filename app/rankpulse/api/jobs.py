@@ -1,22 +1,28 @@
-"""Jobs, their incidents and their metrics."""
+"""Jobs and their attempts."""
 
 from __future__ import annotations
 
+import time
 from typing import Annotated, Literal
 
 import msgspec
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
-from rankpulse.api.common import MAX_ID, Db, FoundJob, FoundWorld, json_reply, replies
-from rankpulse.api.views import RankNumber
-from rankpulse.protocol import Step
-from rankpulse.store import incidents, jobs, metrics
+from rankpulse.api.common import (
+    NO_NUL,
+    Cursor,
+    Db,
+    FoundJob,
+    Limit,
+    errors,
+    json_reply,
+    page_of,
+    replies,
+)
+from rankpulse.api.views import WorldBrief, brief
+from rankpulse.store import deletion, incidents, jobs, worlds
 
-router = APIRouter(prefix="/api/v1/jobs")
-
-_NO_NUL = r"^[^\x00]*$"
-Cursor = Annotated[int | None, Query(ge=0, le=MAX_ID, description="`next` of the page before.")]
-Limit = Annotated[int, Query(ge=1, le=1000)]
+router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"])
 
 
 class ListedJob(jobs.Job, kw_only=True):
@@ -28,29 +34,22 @@ class JobPage(msgspec.Struct):
     next: str | None
 
 
-class IncidentPage(msgspec.Struct):
-    items: list[incidents.Incident]
+class Attempt(msgspec.Struct):
+    number: int
+    worlds: list[WorldBrief]
+
+
+class AttemptPage(msgspec.Struct):
+    items: list[Attempt]
     next: str | None
-
-
-class StepPage(msgspec.Struct):
-    items: list[Step]
-    next: str | None
-
-
-def _next(positions: list[int], limit: int) -> str | None:
-    """Routes fetch one item more than a page, to learn whether another follows."""
-    return str(positions[limit - 1]) if len(positions) > limit else None
 
 
 def _filter(
-    name: Annotated[str | None, Query(pattern=_NO_NUL, description="The exact name.")] = None,
-    q: Annotated[
-        str, Query(pattern=_NO_NUL, max_length=200, description="Words to look for.")
-    ] = "",
+    name: Annotated[str | None, Query(pattern=NO_NUL, description="The exact name.")] = None,
+    q: Annotated[str, Query(pattern=NO_NUL, max_length=200, description="Words to look for.")] = "",
     state: Literal["", "trouble", "running", "finished", "failed", "cancelled", "lost"] = "",
-    owner: Annotated[str, Query(pattern=_NO_NUL)] = "",
-    label: Annotated[str, Query(pattern=_NO_NUL, description="KEY=VALUE.")] = "",
+    owner: Annotated[str, Query(pattern=NO_NUL)] = "",
+    label: Annotated[str, Query(pattern=NO_NUL, description="KEY=VALUE.")] = "",
 ) -> jobs.Filter:
     return jobs.Filter(name, q, state, owner, label)
 
@@ -72,10 +71,8 @@ def list_jobs(
     limit: Limit = 100,
 ) -> Response:
     """Jobs, newest first."""
-    found = jobs.newest(db, chosen, cursor, limit + 1)
-    return json_reply(
-        JobPage(with_verdicts(db, found[:limit]), _next([job.id for job in found], limit))
-    )
+    found, following = page_of(jobs.newest(db, chosen, cursor, limit + 1), limit, lambda j: j.id)
+    return json_reply(JobPage(with_verdicts(db, found), following))
 
 
 @router.get("/{job_id}", responses=replies(jobs.Job))
@@ -84,21 +81,20 @@ def get_job(job: FoundJob) -> Response:
     return json_reply(job)
 
 
-@router.get("/{job_id}/incidents", responses=replies(IncidentPage))
-def list_incidents(db: Db, job: FoundJob, cursor: Cursor = None, limit: Limit = 100) -> Response:
-    """A job's incidents, newest first."""
-    found = incidents.of_job(db, job.id, cursor, limit + 1)
-    return json_reply(IncidentPage(found[:limit], _next([each.id for each in found], limit)))
+@router.delete("/{job_id}", status_code=204, responses=errors())
+def delete_job(request: Request, job: FoundJob) -> None:
+    """Delete a job that is not running, with its ranks and metrics. Its incidents stay."""
+    if job.state == "running":
+        raise HTTPException(409, f"job {job.id} is running, and its reports would bring it back")
+    deletion.delete_job(request.app.state.database, job.id, time.time())
 
 
-@router.get("/{job_id}/ranks/{rank}/steps", responses=replies(StepPage))
-def list_steps(
-    db: Db,
-    world: FoundWorld,
-    rank: RankNumber,
-    cursor: Cursor = None,
-    limit: Limit = 100,
-) -> Response:
-    """One rank's metrics exactly as it reported them, oldest first."""
-    found = metrics.of_rank(db, world.id, rank, -1 if cursor is None else cursor, limit + 1)
-    return json_reply(StepPage(found[:limit], _next([step.index for step in found], limit)))
+@router.get("/{job_id}/attempts", responses=replies(AttemptPage))
+def list_attempts(db: Db, job: FoundJob, cursor: Cursor = None, limit: Limit = 100) -> Response:
+    """A job's attempts, newest first, each with its worlds."""
+    attempts: dict[int, Attempt] = {}
+    for row in worlds.of_job(db, job.id):
+        if cursor is None or row.attempt < cursor:
+            attempts.setdefault(row.attempt, Attempt(row.attempt, [])).worlds.append(brief(row))
+    found = [attempts[number] for number in sorted(attempts, reverse=True)]
+    return json_reply(AttemptPage(*page_of(found, limit, lambda each: each.number)))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
-import zlib
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from rankpulse.api.bodies import UNREADABLE, explain, read_body
 from rankpulse.api.common import content, json_reply, replies
 from rankpulse.diagnosis.readings import Key, Seconds
 from rankpulse.protocol import (
@@ -24,7 +24,7 @@ from rankpulse.protocol import (
 from rankpulse.store.reports import Arrival
 from rankpulse.store.writer import Overloaded
 
-router = APIRouter()
+router = APIRouter(tags=["reporting"])
 INTERVAL = 1.0
 
 
@@ -42,7 +42,6 @@ class _Sender(msgspec.Struct):
 
 _envelope = msgspec.json.Decoder(_Envelope).decode
 _report = msgspec.json.Decoder(Report).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 @router.post(
@@ -52,20 +51,20 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 )
 async def post_reports(request: Request) -> Response:
     """Store a batch of reports. If some are bad the status is 422, and the others are stored."""
-    body = await _read_body(request)
+    body = await read_body(request, MAX_BODY_BYTES)
     now, monitor = time.time(), request.app.state.monitor
     try:
         batch = _envelope(body)
-    except _UNREADABLE as error:
-        raise HTTPException(422, _explain(error, "$")) from None
+    except UNREADABLE as error:
+        raise HTTPException(422, explain(error, "$")) from None
     arrivals, refusals = [], []
     for position, raw in enumerate(batch.reports):
         try:
             if len(raw) > MAX_REPORT_BYTES:
                 raise msgspec.DecodeError(f"A report may have at most {MAX_REPORT_BYTES} bytes")
             report = _report(raw)
-        except _UNREADABLE as error:
-            refusals.append(_refusal(raw, _explain(error, f"$.reports[{position}]")))
+        except UNREADABLE as error:
+            refusals.append(_refusal(raw, explain(error, f"$.reports[{position}]")))
         else:
             age = 0 if batch.clock is None else max(0, batch.clock - report.clock)
             arrivals.append(Arrival(report, now - age, monitor.listening_since))
@@ -78,36 +77,9 @@ async def post_reports(request: Request) -> Response:
     return json_reply(Reply(INTERVAL, receipts + refusals, problem), 422 if refusals else 200)
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"the body may have at most {MAX_BODY_BYTES} bytes, unzipped")
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    encoding = request.headers.get("content-encoding", "identity").lower()
-    if encoding == "identity":
-        return bytes(body)
-    if encoding != "gzip":
-        raise HTTPException(415, "Content-Encoding must be gzip, or absent")
-    try:
-        unzipped = zlib.decompressobj(wbits=31).decompress(body, MAX_BODY_BYTES + 1)
-    except zlib.error as error:
-        raise HTTPException(400, f"the body is not valid gzip: {error}") from None
-    if len(unzipped) > MAX_BODY_BYTES:
-        raise too_large
-    return unzipped
-
-
-def _explain(error: Exception, path: str) -> str:
-    message = "JSON is nested too deeply" if isinstance(error, RecursionError) else str(error)
-    problem, found, place = message.rpartition(" - at `$")
-    return f"{problem[:300]} - at `{path}{place}" if found else f"{message[:300]} - at `{path}`"
-
-
 def _refusal(raw: msgspec.Raw, problem: str) -> Receipt:
     try:
         sender = msgspec.json.decode(raw, type=_Sender)
-    except _UNREADABLE:
+    except UNREADABLE:
         sender = _Sender()
     return Receipt(sender.process, sender.clock, error=problem)

@@ -8,15 +8,16 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 
-from rankpulse.api.common import Db, FoundJob, FoundWorld, json_reply, replies
+from rankpulse.api.common import Db, FoundJob, FoundWorld, errors, json_reply, replies
 from rankpulse.diagnosis.readings import MAX_WORLD_SIZE
-from rankpulse.store import incidents, jobs, metrics, views, worlds
+from rankpulse.store import alerts, incidents, jobs, metrics, views, worlds
 from rankpulse.views.trends import Heat
 from rankpulse.views.view import View
 
-router = APIRouter(prefix="/api/v1/jobs/{job_id}")
+router = APIRouter(prefix="/api/v1/jobs/{job_id}", tags=["views"])
 RankNumber = Annotated[int, Path(ge=0, lt=MAX_WORLD_SIZE)]
 _INCIDENTS_SHOWN = 20
+_ALERTS_SHOWN = 8
 
 
 class WorldBrief(msgspec.Struct):
@@ -36,6 +37,7 @@ class JobView(msgspec.Struct):
     advisories: list[incidents.Incident]
     earlier: list[incidents.Incident]
     view: View | None  # None until the world has been diagnosed once.
+    alerts: list[alerts.Alert]
 
 
 class RankView(msgspec.Struct):
@@ -57,7 +59,7 @@ class Metrics(msgspec.Struct):
     heat: Heat
 
 
-def _brief(row: worlds.WorldRow) -> WorldBrief:
+def brief(row: worlds.WorldRow) -> WorldBrief:
     return WorldBrief(row.id, row.attempt, row.size, row.state, row.heard_at, row.superseded)
 
 
@@ -76,12 +78,13 @@ def _job_view(request: Request, db: Db, job: FoundJob, row: FoundWorld) -> JobVi
         view.picture = kept.picture if kept and kept.picture.chain else view.picture
     return JobView(
         job=job,
-        world=_brief(row),
-        worlds=[_brief(each) for each in rows],
+        world=brief(row),
+        worlds=[brief(each) for each in rows],
         failure=failure,
         advisories=[each for each in standing if not each.is_failure],
         earlier=[each for each in recent if each.id not in shown],
         view=view,
+        alerts=alerts.newest(db, None, _ALERTS_SHOWN, job_id=job.id),
     )
 
 
@@ -139,7 +142,7 @@ def get_rank_metrics(db: Db, world: FoundWorld, rank: RankNumber) -> Response:
     return json_reply(Metrics(metrics.series_of_rank(db, world.id, rank), [], Heat()))
 
 
-@router.post("/stacks", status_code=204)
+@router.post("/stacks", status_code=204, responses=errors())
 def ask_for_stacks(request: Request, world: FoundWorld) -> None:
     """Ask every rank for its stacks. They arrive with its next report."""
     with request.app.state.database.writing() as connection:

@@ -1,4 +1,4 @@
-"""The `rankpulse` command. `run` must work with nothing installed but this package."""
+"""The `rankpulse` command. Those for compute and login nodes need only this package."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from rankpulse import __version__
-from rankpulse.cli import demo, run, serve, simulate
+from rankpulse.cli import alerts, demo, doctor, jobs, run, serve, simulate, status, token, wait
 from rankpulse.cli.options import Failure
 
 
@@ -16,7 +16,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"rankpulse {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (serve, run, simulate, demo):
+    for module in (serve, run, jobs, status, wait, doctor, token, alerts, simulate, demo):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 import sys
 import tempfile
 import threading
+import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from rankpulse.cli import serve
 from rankpulse.diagnosis.settings import Settings
+
+if TYPE_CHECKING:
+    from rankpulse.store.database import Database
 
 # Name, ranks, fault, culprit, and the seconds until the fault.
 _JOBS = (
@@ -29,14 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the folder is removed.
     with tempfile.TemporaryDirectory(prefix="rankpulse-demo-") as folder:
-        serve.serve(options.host, options.port, f"{folder}/demo.db", Settings(), _start_jobs)
+        serve.serve(options, f"{folder}/demo.db", Settings(), _start_jobs)
     return 0
 
 
-def _start_jobs(url: str) -> None:
+def _start_jobs(url: str, database: Database) -> None:
     from rankpulse.simulator.job import Scenario, SimulatedJob
     from rankpulse.simulator.layout import Layout
     from rankpulse.simulator.player import Player, Unreachable
+    from rankpulse.store import tokens
+
+    with database.writing() as connection:
+        os.environ["RANKPULSE_TOKEN"] = tokens.create(connection, "demo", "report", time.time())
 
     def play(scenario: Scenario) -> None:
         with suppress(Unreachable):  # The server is shutting down.

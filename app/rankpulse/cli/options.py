@@ -30,7 +30,7 @@ def needs_dependencies() -> Iterator[None]:
 
 def flag(parser: Any, name: str, default: object, meaning: str, **more: Any) -> None:
     """Add `--name`, which also reads RANKPULSE_NAME. The flag wins."""
-    variable = f"RANKPULSE_{name.upper().replace('-', '_')}"
+    variable = _variable(name)
     shown = "" if default is None else f"default: {default}; "
     parser.add_argument(
         f"--{name}",
@@ -38,6 +38,27 @@ def flag(parser: Any, name: str, default: object, meaning: str, **more: Any) -> 
         help=f"{meaning} ({shown}{variable})",
         **more,
     )
+
+
+def switch(parser: Any, name: str, meaning: str) -> None:
+    """Add `--name`, which RANKPULSE_NAME=1 also turns on."""
+    variable = _variable(name)
+    is_on = os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+    parser.add_argument(
+        f"--{name}", action="store_true", default=is_on, help=f"{meaning} ({variable}=1)"
+    )
+
+
+def _variable(name: str) -> str:
+    return f"RANKPULSE_{name.upper().replace('-', '_')}"
+
+
+def add_server(parser: argparse.ArgumentParser) -> None:
+    flag(parser, "server", DEFAULT_SERVER, "the server's address", metavar="URL")
+
+
+def add_database(parser: argparse.ArgumentParser) -> None:
+    flag(parser, "db", "rankpulse.db", "a SQLite file, or a Postgres URL", metavar="PATH_OR_URL")
 
 
 def seconds(text: str) -> float:

@@ -8,13 +8,26 @@ import signal
 from pathlib import Path
 
 from rankpulse import agent
-from rankpulse.cli.options import DEFAULT_SERVER, Failure, flag
+from rankpulse.cli.options import DEFAULT_SERVER, Failure, flag, switch
+from rankpulse.wrapper import abort, tail
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "server", DEFAULT_SERVER, "where to report", metavar="URL")
     flag(parser, "job", None, "the job's name; without it, its script's", metavar="NAME")
+    meaning = (
+        f"end the job, with exit code {abort.EXIT_CODE}, on a critical incident of these kinds"
+    )
+    flag(parser, "abort-on", None, meaning, type=_kinds, metavar="KIND,...")
+    switch(parser, "no-output", "never send the end of a failed job's output")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+
+
+def _kinds(text: str) -> list[str]:
+    kinds = [kind.strip() for kind in text.split(",")]
+    if unknown := set(kinds) - set(abort.KINDS):
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(abort.KINDS)}")
+    return kinds
 
 
 def main(options: argparse.Namespace) -> int:
@@ -31,10 +44,14 @@ def main(options: argparse.Namespace) -> int:
     }
     if options.job:
         environment["RANKPULSE_JOB"] = options.job
+    if not options.no_output:
+        tail.start(environment)
     # Python ignores these two, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
+        if options.abort_on:
+            return abort.supervise(command, environment, options.abort_on)
         # The command takes our place, so its exit code, signals and terminal are its own.
         os.execvpe(command[0], command, environment)
     except OSError as error:

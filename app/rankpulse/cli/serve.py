@@ -6,15 +6,43 @@ import argparse
 import dataclasses
 import logging
 import socket
+import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
-from rankpulse.cli.options import Failure, flag, needs_dependencies, port, seconds
+from rankpulse.addresses import is_loopback
+from rankpulse.cli import alerts
+from rankpulse.cli.options import (
+    Failure,
+    add_database,
+    flag,
+    needs_dependencies,
+    port,
+    seconds,
+    switch,
+)
 from rankpulse.diagnosis.settings import Settings
+
+if TYPE_CHECKING:
+    from rankpulse.access.policy import Access
+    from rankpulse.store.database import Database
+
+_FIRST_START = """
+This server needs tokens. These two are shown only now; `rankpulse token` makes more.
+
+  To sign in at {site}:
+    {admin}
+
+  For training jobs, which can read nothing with it:
+    export RANKPULSE_SERVER={site} RANKPULSE_TOKEN={report}
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_address(parser)
-    flag(parser, "db", "rankpulse.db", "a SQLite file, or a Postgres URL", metavar="PATH_OR_URL")
+    add_database(parser)
+    alerts.add_destinations(parser)
     thresholds = parser.add_argument_group("diagnosis, in seconds")
     for field in dataclasses.fields(Settings):
         name = field.name.replace("_", "-")
@@ -24,41 +52,100 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_address(parser: argparse.ArgumentParser) -> None:
     flag(parser, "host", "127.0.0.1", "the address to listen on")
     flag(parser, "port", 8600, "the port to listen on; 0 takes a free one", type=port)
+    alerts.add_public_url(parser)
+    group = parser.add_argument_group("access")
+    switch(group, "auth", "require tokens on loopback too, as behind a proxy")
+    switch(group, "no-auth", "require no tokens, on any address")
+    flag(group, "allowed-hosts", None, "more names to answer to", metavar="NAME,...")
+    flag(group, "tls-cert", None, "serve HTTPS with this certificate chain", metavar="FILE")
+    flag(group, "tls-key", None, "its key, if that is a file of its own", metavar="FILE")
 
 
 def main(options: argparse.Namespace) -> int:
     names = (field.name for field in dataclasses.fields(Settings))
     settings = Settings(**{name: getattr(options, name) for name in names})
-    serve(options.host, options.port, options.db, settings, lambda url: None)
+    destinations = alerts.destinations_of(options)
+    serve(options, options.db, settings, lambda url, database: None, destinations=destinations)
     return 0
 
 
 def serve(
-    host: str, port: int, location: str, settings: Settings, when_listening: Callable[[str], None]
+    options: argparse.Namespace,
+    location: str,
+    settings: Settings,
+    when_listening: Callable[[str, Database], None],
+    **more: Any,
 ) -> None:
+    """`options` holds the flags of `add_address`. `more` goes to `create_app`."""
     with needs_dependencies():
         import uvicorn
 
         from rankpulse.server import create_app
-        from rankpulse.store.database import Database, DatabaseProblem
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    listener = _listen(host, port)
+    listener = _listen(options.host, options.port)
+    address, number = listener.getsockname()[:2]
+    access = _access(options, on_loopback=is_loopback(address))
+    database = open_database(location)
+    scheme = "https" if options.tls_cert else "http"
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    local = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(address)
+    url = f"{scheme}://{local or host}:{number}"
+    site = options.public_url or f"{scheme}://{socket.gethostname() if local else host}:{number}"
+    config = uvicorn.Config(
+        create_app(database, settings, access=access, site=site, **more),
+        log_level="warning",
+        timeout_keep_alive=35,
+        timeout_graceful_shutdown=5,
+        ssl_certfile=options.tls_cert,
+        ssl_keyfile=options.tls_key,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise Failure(f"cannot use --tls-cert and --tls-key: {error.strerror}") from None
+    welcome = _first_tokens(database, site) if access.tokens else ""
+    print(f"rankpulse is at {url} (database: {database})\n{welcome}", end="", flush=True)
+    when_listening(url, database)
+    uvicorn.Server(config).run([listener])
+
+
+def open_database(location: str) -> Database:
+    with needs_dependencies():
+        from rankpulse.store.database import Database, DatabaseProblem
     try:
         database = Database(location)
         database.migrate()
     except DatabaseProblem as problem:
         raise Failure(str(problem)) from None
-    shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-    url = f"http://{shown}:{listener.getsockname()[1]}"
-    print(f"rankpulse is at {url} (database: {database})", flush=True)
-    when_listening(url)
-    config = uvicorn.Config(
-        create_app(database, settings),
-        log_level="warning",
-        timeout_keep_alive=35,
-        timeout_graceful_shutdown=5,
+    return database
+
+
+def _access(options: argparse.Namespace, on_loopback: bool) -> Access:
+    from rankpulse.access.policy import Access
+
+    if options.auth and options.no_auth:
+        raise Failure("--auth and --no-auth contradict each other", 2)
+    if options.tls_key and not options.tls_cert:
+        raise Failure("--tls-key needs --tls-cert", 2)
+    listed = (options.allowed_hosts or "").lower().replace(",", " ").split()
+    public = urlsplit(options.public_url or "")
+    return Access(
+        tokens=options.auth or not (on_loopback or options.no_auth),
+        any_host=not (listed or (on_loopback and not options.auth)),
+        hosts=(*listed, options.host.lower(), *filter(None, [public.hostname])),
+        public_address=public.netloc.lower() or None,
     )
-    uvicorn.Server(config).run([listener])
+
+
+def _first_tokens(database: Database, site: str) -> str:
+    from rankpulse.store import tokens
+
+    with database.writing() as connection:
+        if tokens.every(connection):
+            return ""
+        admin = tokens.create(connection, "first admin", "admin", time.time())
+        report = tokens.create(connection, "first jobs", "report", time.time())
+    return _FIRST_START.format(site=site, admin=admin, report=report)
 
 
 def _listen(host: str, port: int) -> socket.socket:

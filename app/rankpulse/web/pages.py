@@ -12,7 +12,7 @@ from rankpulse.api.common import Db, FoundJob, FoundWorld
 from rankpulse.api.incidents import FoundHosts, FoundIncident
 from rankpulse.api.jobs import ChosenFilter, with_verdicts
 from rankpulse.api.views import FoundJobView, FoundRankView
-from rankpulse.store import jobs
+from rankpulse.store import alerts, jobs
 from rankpulse.views import setup
 from rankpulse.web.rendering import render
 
@@ -71,12 +71,18 @@ def rank_page(
 
 @router.get("/incidents/{incident_id}")
 def incident_page(request: Request, db: Db, incident: FoundIncident) -> HTMLResponse:
-    return render(request, "incident.html", incident=incident, job=jobs.get(db, incident.job_id))
+    job, sent = jobs.get(db, incident.job_id), alerts.of_incident(db, incident.id)
+    return render(request, "incident.html", incident=incident, job=job, alerts=sent)
 
 
 @router.get("/hosts")
 def hosts_page(request: Request, found: FoundHosts) -> HTMLResponse:
     return render(request, "hosts.html", hosts=found)
+
+
+@router.get("/docs")
+def api_page(request: Request) -> HTMLResponse:
+    return render(request, "api.html")
 
 
 def error_page(request: Request, status: int, message: str) -> HTMLResponse:

@@ -34,7 +34,7 @@ _HEADERS = {
     # Plotly styles its charts inline.
     "Content-Security-Policy": (
         "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
-        "base-uri 'none'; form-action 'self'; object-src 'none'"
+        "base-uri 'none'; form-action 'self'; object-src 'none'; frame-ancestors 'self'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
@@ -92,10 +92,20 @@ _templates.filters.update(
 )
 
 
+def root_of(request: Request) -> str:
+    """Relative addresses work under any path prefix that a reverse proxy adds."""
+    return "../" * (int(request.scope["path"].count("/")) - 1) or "./"
+
+
 def render(request: Request, template: str, status: int = 200, **context: Any) -> HTMLResponse:
-    # Relative addresses work under any path prefix that a reverse proxy adds.
-    root = "../" * (request.url.path.count("/") - 1) or "./"
+    token = getattr(request.state, "token", None)
     page = _templates.get_template(template).render(
-        root=root, now=time.time(), version=__version__, **context
+        root=root_of(request),
+        now=time.time(),
+        version=__version__,
+        token=token,
+        may_change=token is None or token.scope == "admin",
+        destinations=request.app.state.destinations,
+        **context,
     )
     return HTMLResponse(page, status, _HEADERS)

@@ -13,7 +13,7 @@ from rankpulse.agent.recorders.nccl import LegacyNcclReader
 from rankpulse.agent.recorders.nccl2 import Nccl2Reader
 
 _READERS = {"gloo": GlooReader, "nccl": LegacyNcclReader, "nccl2": Nccl2Reader}
-_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def reader_for(backend: str, native: Any) -> Reader:
@@ -28,6 +28,6 @@ def torch_version() -> str:
 def turn_on() -> None:
     """Through 2.10 the recorder is off unless a size is set before its first use."""
     version = tuple(int(part) for part in re.findall(r"\d+", torch_version())[:2])
-    if version < (2, 11) and not any(name in os.environ for name in _SIZE_VARIABLES):
+    if version < (2, 11) and not any(name in os.environ for name in SIZE_VARIABLES):
         # From 2.8 the old name prints a warning.
-        os.environ[_SIZE_VARIABLES[version < (2, 8)]] = "2000"
+        os.environ[SIZE_VARIABLES[version < (2, 8)]] = "2000"

@@ -1,0 +1,65 @@
+"""The part of `rankpulse doctor` that runs in the job's interpreter. It does import torch."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rankpulse.agent import recorders
+
+_OLDEST, _NEWEST = (2, 6), (2, 16)
+
+
+def main() -> None:
+    for level, text in _findings():
+        print(f"\nfinding {json.dumps([level, text])}", flush=True)
+
+
+def _findings() -> Iterator[tuple[str, str]]:
+    supported = "ok" if sys.version_info[:2] >= (3, 10) else "FAIL"
+    yield supported, f"python: {platform.python_version()}; the agent needs 3.10 or later"
+    if sys.platform != "linux":
+        yield "warn", "witness: it needs Linux, so deaths and freezes show only as silence"
+    try:
+        distributed = importlib.import_module("torch.distributed")
+    except ImportError as error:
+        yield "FAIL", f"torch: cannot import it ({error}). Name the job's interpreter with --python"
+        return
+    name = recorders.torch_version()
+    version = tuple(int(part) for part in re.findall(r"\d+", name)[:2])
+    if _OLDEST <= version <= _NEWEST:
+        yield "ok", f"torch: {name}"
+    else:
+        yield "warn", f"torch: {name} is outside 2.6 to 2.16, so operations may not be readable"
+    if distributed.is_available():
+        yield from _recorder(distributed, sys.modules["torch._C._distributed_c10d"])
+    else:
+        yield "FAIL", "torch: it was built without torch.distributed"
+
+
+def _recorder(distributed: Any, native: Any) -> Iterator[tuple[str, str]]:
+    sizes = [os.environ[name] for name in recorders.SIZE_VARIABLES if name in os.environ]
+    if sizes and sizes[0].strip() == "0":
+        variables = " or ".join(recorders.SIZE_VARIABLES)
+        yield "FAIL", f"recorder: {variables} is 0, so a desync cannot be told from a wait"
+        return
+    if distributed.is_nccl_available():
+        readable = hasattr(native, "_dump_nccl_trace_json") or hasattr(
+            native, "_dump_fr_trace_json"
+        )
+        yield _availability("NCCL", readable)
+    yield _availability("Gloo", hasattr(native, "_dump_fr_trace_json"))
+    if os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "0") not in ("", "0"):
+        yield "warn", "recorder: under TORCH_NCCL_BLOCKING_WAIT only SeqNums and stacks count"
+
+
+def _availability(backend: str, readable: bool) -> tuple[str, str]:
+    if readable:
+        return "ok", f"recorder: this torch has one for {backend}"
+    return "warn", f"recorder: this torch has none for {backend}, so operations have no names"

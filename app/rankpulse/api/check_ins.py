@@ -1,0 +1,93 @@
+"""Where `rankpulse run` learns whether to end its job, and leaves the end of its output.
+
+A report token is enough, so the answers tell nothing but what that one launch must do.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, HTTPException, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from rankpulse.api.bodies import UNREADABLE, explain, read_body
+from rankpulse.api.common import content, json_reply, replies
+from rankpulse.diagnosis.readings import Key, Name, Text
+from rankpulse.diagnosis.verdict import GATHERING_SECONDS, Kind
+from rankpulse.store import incidents, jobs
+from rankpulse.store.database import Database
+
+router = APIRouter(tags=["reporting"])
+_MAX_BYTES = 1 << 16
+_OUTPUTS_OF_OTHERS, _MAX_OUTPUTS = 2, 6
+
+
+class CheckIn(msgspec.Struct):
+    launch: Key
+    host: Name = ""
+    abort_on: Annotated[list[Kind], msgspec.Meta(max_length=16)] = []
+    output: Text | None = None
+
+
+class Abort(msgspec.Struct):
+    incident: int
+    kind: Kind
+
+
+class Orders(msgspec.Struct):
+    abort: Abort | None = None
+    output: Literal["wanted", "unwanted", "undecided"] = "undecided"
+
+
+@router.post(
+    "/api/v1/check-ins",
+    responses=replies(Orders),
+    openapi_extra={"requestBody": {"required": True, **content(CheckIn)}},
+)
+async def post_check_in(request: Request) -> Response:
+    """Ask whether a launch has a critical incident of the kinds `abort_on`, or add its output."""
+    try:
+        asked = msgspec.json.decode(await read_body(request, _MAX_BYTES), type=CheckIn)
+    except UNREADABLE as error:
+        raise HTTPException(422, explain(error, "$")) from None
+    return json_reply(await run_in_threadpool(_answer, request.app.state.database, asked))
+
+
+def _answer(database: Database, asked: CheckIn) -> Orders:
+    with database.reading() as connection:
+        job = jobs.of_launch(connection, asked.launch)
+        found = incidents.open_in_jobs(connection, [job.id]) if job else []
+    critical = [each for each in found if each.severity == "critical"]
+    orders = Orders(abort=_abort(database, critical, asked.abort_on, time.time()))
+    if failure := next((each for each in critical if each.is_failure), None):
+        orders.output = "wanted"
+        if asked.output:
+            _keep_output(database, failure.id, asked.host, asked.output)
+    elif job and job.state in ("finished", "cancelled"):
+        orders.output = "unwanted"
+    return orders
+
+
+def _abort(
+    database: Database, critical: list[incidents.Incident], kinds: list[Kind], now: float
+) -> Abort | None:
+    for each in critical:
+        # One that has ended is a restart's to deal with, unless we ended it on another host.
+        ripe = each.ended_at is None and now >= each.opened_at + GATHERING_SECONDS
+        if each.kind in kinds and (ripe or each.aborted_at):
+            if each.aborted_at is None:
+                with database.writing() as connection:
+                    incidents.note_abort(connection, each.id, now)
+            return Abort(each.id, each.kind)
+    return None
+
+
+def _keep_output(database: Database, incident_id: int, host: str, output: str) -> None:
+    with database.writing() as connection:
+        record = incidents.get(connection, incident_id)
+        at_fault = record and any(culprit.host == host for culprit in record.picture.culprits)
+        room = _MAX_OUTPUTS if at_fault else _OUTPUTS_OF_OTHERS
+        if len(incidents.outputs(connection, incident_id)) < room:
+            incidents.add_output(connection, incident_id, host, output)

@@ -1,0 +1,77 @@
+"""Try the destinations of alerts."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from rankpulse.cli.options import DEFAULT_SERVER, Failure, flag, needs_dependencies
+
+if TYPE_CHECKING:
+    from rankpulse.alerts.destination import Destination
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", choices=["test"], help="send each destination one message")
+    add_public_url(parser)
+    add_destinations(parser)
+
+
+def add_public_url(parser: argparse.ArgumentParser) -> None:
+    meaning = "the address that people open, for links in alerts"
+    flag(parser, "public-url", None, meaning, type=_site, metavar="URL")
+
+
+def add_destinations(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("alerts")
+    flag(group, "slack-webhook", None, "a Slack incoming webhook", metavar="URL")
+    flag(group, "webhook", None, "a receiver of signed JSON", metavar="URL")
+    flag(group, "webhook-secret", None, "its signing secret", metavar="whsec_...")
+    flag(group, "apprise", None, "an Apprise URL: Teams, Discord, e-mail and more", metavar="URL")
+    flag(group, "alerts", None, "a TOML file of destinations and their routes", metavar="FILE")
+
+
+def _site(text: str) -> str:
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?(/[\w./~%-]*)?", text):
+        raise argparse.ArgumentTypeError(f"{text} is not like https://host/prefix")
+    return text.rstrip("/")
+
+
+def destinations_of(options: argparse.Namespace) -> list[Destination]:
+    with needs_dependencies():
+        from rankpulse.alerts import config
+    try:
+        return config.load(
+            slack=options.slack_webhook,
+            hook=options.webhook,
+            secret=options.webhook_secret,
+            apprise_url=options.apprise,
+            file=options.alerts,
+        )
+    except config.BadConfig as problem:
+        raise Failure(str(problem), 2) from None
+
+
+def main(options: argparse.Namespace) -> int:
+    if not (destinations := destinations_of(options)):
+        raise Failure("there is no destination: give the flags or variables that the server has", 2)
+    from rankpulse.alerts import courier, notice
+    from rankpulse.alerts.destination import NotDelivered
+
+    def problem_with(destination: Destination) -> str | None:
+        key, site = f"msg_{os.urandom(12).hex()}", options.public_url or DEFAULT_SERVER
+        try:
+            courier.send(destination, notice.trial(key, site, time.time()))
+        except NotDelivered as problem:
+            return str(problem)
+        return None
+
+    with ThreadPoolExecutor(8) as pool:
+        problems = list(pool.map(problem_with, destinations))
+    for each, problem in zip(destinations, problems, strict=True):
+        print(f"FAILED  {each.name}: {problem}" if problem else f"sent    {each.name}")
+    return int(any(problems))

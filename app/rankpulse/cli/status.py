@@ -1,0 +1,74 @@
+"""Say how a job is doing. Exits 0 if it is healthy, 1 if it is failing, 3 if that is unknown."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from rankpulse.agent.uplink import Refused
+from rankpulse.cli.options import Failure, add_server
+from rankpulse.cli.printing import safe
+from rankpulse.client import Client
+
+HEALTHY, FAILING, UNKNOWN = 0, 1, 3
+Status = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server(parser)
+    parser.add_argument("job", help="a name (its newest job), an id, or the scheduler's id")
+    parser.add_argument("--json", action="store_true", help="print the job and its open incidents")
+
+
+def main(options: argparse.Namespace) -> int:
+    client = Client(options.server)
+    try:
+        if (job_id := find(client, options.job)) is None:
+            raise Failure(f"there is no job {safe(options.job)} at {client.address}", UNKNOWN)
+        status = status_of(client, job_id)
+    except Refused as problem:
+        raise Failure(f"cannot ask {client.address}: {problem}", UNKNOWN) from None
+    return show(status, options.json)
+
+
+def find(client: Client, wanted: str) -> int | None:
+    if named := client.get("/api/v1/jobs", name=wanted, limit=1)["items"]:
+        return int(named[0]["id"])
+    if wanted.isdecimal():
+        try:
+            return int(client.get(f"/api/v1/jobs/{int(wanted)}")["id"])
+        except Refused as problem:
+            if problem.status not in (404, 422):
+                raise
+    similar = client.get("/api/v1/jobs", q=wanted[:200])["items"]
+    return next((job["id"] for job in similar if job["scheduler_id"] == wanted != ""), None)
+
+
+def status_of(client: Client, job_id: int) -> Status:
+    job = client.get(f"/api/v1/jobs/{job_id}")
+    recent = client.get(f"/api/v1/jobs/{job_id}/incidents")["items"]
+    standing = [each for each in recent if each["resolved_at"] is None]
+    standing.sort(key=lambda each: each["severity"] != "critical")
+    critical = any(each["severity"] == "critical" for each in standing)
+    healthy = job["state"] == "finished" or (job["state"] == "running" and not critical)
+    url = f"{client.address}/jobs/{job_id}"
+    return {**job, "healthy": healthy, "incidents": standing, "url": url}
+
+
+def show(status: Status, as_json: bool) -> int:
+    print(json.dumps(status, indent=2) if as_json else "\n".join(_lines(status)))
+    return HEALTHY if status["healthy"] else FAILING
+
+
+def _lines(status: Status) -> list[str]:
+    facts = [status["state"], f"{status['world_size']:,} rank{'s' * (status['world_size'] != 1)}"]
+    if status["step"] is not None:
+        facts.append(f"step {status['step']:,}")
+    if status["attempt"] > 1:
+        facts.append(f"attempt {status['attempt']}")
+    lines = [f"{safe(status['name'])} (job {status['id']}): {', '.join(facts)}"]
+    for incident in status["incidents"]:
+        lines.append(f"{incident['severity']} {incident['kind']}: {safe(incident['summary'])}")
+        lines.append(f"  What to do: {safe(incident['advice'])}")
+    return [*lines, status["url"]]

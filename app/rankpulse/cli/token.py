@@ -1,0 +1,56 @@
+"""Create, list and revoke tokens. Run it where the server's database is."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from pathlib import Path
+
+from rankpulse.cli import serve
+from rankpulse.cli.options import Failure, add_database
+from rankpulse.cli.printing import table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    create = actions.add_parser("create", help="print a new token, which is shown only once")
+    meaning = "report: send reports; read: see everything; admin: both, and change things"
+    create.add_argument("--scope", required=True, choices=["report", "read", "admin"], help=meaning)
+    create.add_argument("--name", default="", type=_name, help="who or what it is for")
+    revoke = actions.add_parser("revoke", help="end a token and its browser sessions")
+    revoke.add_argument("id", type=int, help="as `rankpulse token list` shows it")
+    for action in (create, actions.add_parser("list", help="list the tokens"), revoke):
+        add_database(action)
+
+
+def _name(text: str) -> str:
+    if len(text) > 100 or not text.isprintable():
+        raise argparse.ArgumentTypeError("a name has at most 100 printable characters")
+    return text
+
+
+def main(options: argparse.Namespace) -> int:
+    # A token in a new database would be one that no server knows.
+    if "://" not in options.db and not Path(options.db).expanduser().exists():
+        raise Failure(f"there is no database {options.db}: give the server's --db")
+    database = serve.open_database(options.db)
+    from rankpulse.store import tokens
+
+    with database.writing() as connection:
+        known = tokens.every(connection)
+        if options.action == "create":
+            said = tokens.create(connection, options.name, options.scope, time.time())
+        elif options.action == "list":
+            rows = [(t.id, t.scope, _day(t.created_at), _day(t.revoked_at), t.name) for t in known]
+            said = table(("ID", "SCOPE", "CREATED", "REVOKED", "NAME"), rows)
+        elif any(token.id == options.id for token in known):
+            tokens.revoke(connection, options.id, time.time())
+            said = f"Token {options.id} is revoked."
+        else:
+            raise Failure(f"there is no token {options.id}")
+    print(said)
+    return 0
+
+
+def _day(at: float | None) -> str | None:
+    return None if at is None else time.strftime("%Y-%m-%d", time.gmtime(at))

@@ -1,0 +1,52 @@
+"""Wait until a job ends or fails. Exits 0 if it finished, 1 if not, 3 or 124 with no answer."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+
+from rankpulse.agent.uplink import Refused
+from rankpulse.cli import status
+from rankpulse.cli.options import Failure, seconds
+from rankpulse.cli.printing import safe
+from rankpulse.client import Client
+
+TIMED_OUT = 124
+# A launcher may be about to start the job again.
+_RESTART_SECONDS = 10.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    status.add_arguments(parser)
+    parser.add_argument("--timeout", type=seconds, metavar="S", help="default: none")
+    meaning = "wait for its end even while it has a critical incident"
+    parser.add_argument("--until-end", action="store_true", help=meaning)
+
+
+def main(options: argparse.Namespace) -> int:
+    client, began = Client(options.server), time.monotonic()
+    job_id, told, settled_at = None, "", began
+    while True:
+        situation = ""
+        try:
+            if (job_id := job_id or status.find(client, options.job)) is None:
+                situation = f"there is no job {safe(options.job)} yet"
+            else:
+                found = status.status_of(client, job_id)
+                if found["state"] == "running":
+                    settled_at = time.monotonic() + _RESTART_SECONDS * options.until_end
+                    if not (found["healthy"] or options.until_end):
+                        return status.show(found, options.json)
+                elif found["state"] == "finished" or time.monotonic() >= settled_at:
+                    return status.show(found, options.json)
+        except Refused as problem:
+            situation = f"cannot ask {client.address}: {problem}"
+            if 400 <= problem.status < 429:
+                raise Failure(situation, status.UNKNOWN) from None
+        if situation and situation != told:
+            print(f"rankpulse: {situation}; still waiting", file=sys.stderr)
+        told = situation
+        if options.timeout is not None and time.monotonic() - began >= options.timeout:
+            raise Failure(f"gave up after {options.timeout:g} s", TIMED_OUT)
+        time.sleep(1)

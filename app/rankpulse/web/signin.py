@@ -1,0 +1,70 @@
+"""Trades a token for a session cookie, and back."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import Annotated
+from urllib.parse import parse_qs, urlencode
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
+
+from rankpulse.access.keys import COOKIE
+from rankpulse.store import tokens
+from rankpulse.web.rendering import render, root_of
+
+router = APIRouter(include_in_schema=False)
+_MAX_FORM_BYTES = 4096
+
+
+def ask_to_sign_in(request: Request) -> Response:
+    wanted = request.scope["path"][1:] + (f"?{request.url.query}" if request.url.query else "")
+    return RedirectResponse(f"{root_of(request)}signin?{urlencode({'next': wanted})}", 303)
+
+
+async def _form(request: Request) -> dict[str, str]:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _MAX_FORM_BYTES:
+            raise HTTPException(413, f"the form may have at most {_MAX_FORM_BYTES} bytes")
+    return {name: values[0] for name, values in parse_qs(body.decode(errors="replace")).items()}
+
+
+@router.get("/signin")
+def sign_in_page(request: Request, next: str = "") -> Response:
+    if not request.app.state.access.tokens:
+        return RedirectResponse("./", 303)
+    return render(request, "signin.html", next=next, problem="")
+
+
+@router.post("/signin")
+def sign_in(request: Request, form: Annotated[dict[str, str], Depends(_form)]) -> Response:
+    database, wanted = request.app.state.database, form.get("next", "")
+    with database.reading() as connection:
+        token = tokens.find(connection, form.get("token", "").strip())
+    if token is None or token.scope == "report":
+        problem = "A report token cannot read." if token else "That token is unknown or revoked."
+        return render(request, "signin.html", 403 if token else 401, next=wanted, problem=problem)
+    with database.writing() as connection:
+        secret = tokens.open_session(connection, token, time.time())
+    own_page = re.fullmatch(r"([\w-]+(/[\w-]+)*(\.\w+)?)?(\?[!-~]*)?", wanted, re.ASCII)
+    return _with_cookie(request, f"./{wanted if own_page else ''}", secret, tokens.SESSION_SECONDS)
+
+
+@router.post("/signout")
+def sign_out(request: Request) -> Response:
+    if secret := request.cookies.get(COOKIE):
+        with request.app.state.database.writing() as connection:
+            tokens.close_session(connection, secret)
+        request.app.state.keys.forget()
+    return _with_cookie(request, "./signin", "", 0)
+
+
+def _with_cookie(request: Request, target: str, secret: str, seconds: int) -> Response:
+    response = RedirectResponse(target, 303)
+    secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
+    # With no path the browser takes this page's folder, whatever prefix a proxy has added.
+    # Lax, so that a link in an alert opens signed in.
+    response.set_cookie(COOKIE, secret, seconds, path=None, secure=secure, httponly=True)
+    return response

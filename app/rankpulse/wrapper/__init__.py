@@ -1,0 +1,1 @@
+"""What `rankpulse run` does around a command. Standard library only."""

@@ -1,0 +1,9 @@
+// Draws the API's reference from its OpenAPI document.
+"use strict";
+
+SwaggerUIBundle({
+  url: `${document.body.dataset.root}openapi.json`,
+  dom_id: "#api",
+  validatorUrl: null, // It would send our address to a service on the internet.
+  defaultModelsExpandDepth: 0,
+});
