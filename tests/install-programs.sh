@@ -5,6 +5,8 @@ command -v chromium >/dev/null || command -v google-chrome >/dev/null || missing
 command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 ||
     missing="$missing postgresql"
 command -v cc >/dev/null || missing="$missing gcc"
+command -v curl >/dev/null || missing="$missing curl"
+command -v ip >/dev/null || missing="$missing iproute2"
 [ -z "$missing" ] && exit 0
 
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then

@@ -4,6 +4,7 @@ from fastapi.testclient import TestClient
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.server import create_app
 from rankpulse.store.database import Database
+from tests.support.receiver import receiving
 
 
 @pytest.fixture
@@ -17,4 +18,19 @@ def database(database_url):
 @pytest.fixture
 def client(database):
     with TestClient(create_app(database, Settings())) as started:
+        yield started
+
+
+@pytest.fixture
+def local_database(tmp_path):
+    """For tests that do not depend on the kind of database."""
+    opened = Database(str(tmp_path / "local.db"))
+    opened.migrate()
+    yield opened
+    opened.close()
+
+
+@pytest.fixture
+def receiver():
+    with receiving() as started:
         yield started

@@ -10,18 +10,21 @@ ADVISORIES = {"straggler", "nonfinite", "timeout_mismatch", "hardware"}
 
 
 class Server:
-    def __init__(self, processes, *flags, port=0, command=RANKPULSE, subcommand="serve"):
+    def __init__(self, processes, *flags, port=0, command=RANKPULSE, subcommand="serve", **client):
         command = [*command, subcommand]
         self._processes, self._flags, self._command, self.port = processes, flags, command, port
+        self._client = client
         self.start()
 
     def start(self):
         command = [*self._command, f"--port={self.port}", *self._flags]
         self.process = self._processes.start(command)
         log = self.process.log
-        found = wait_for(lambda: re.search(r"http://\S+:(\d+)", log.read_text()), log.read_text, 60)
+        found = wait_for(
+            lambda: re.search(r"https?://\S+:(\d+)", log.read_text()), log.read_text, 60
+        )
         self.url, self.port = found[0], int(found[1])
-        self.http = httpx2.Client(base_url=self.url, trust_env=False, timeout=60)
+        self.http = httpx2.Client(base_url=self.url, trust_env=False, timeout=60, **self._client)
         self.http.get("/healthz").raise_for_status()
 
     def kill(self):

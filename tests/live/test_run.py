@@ -1,0 +1,148 @@
+"""What `rankpulse run` does beside attaching the agent."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import termios
+
+import pytest
+
+from rankpulse.wrapper import tail
+from tests.support.processes import RANKPULSE, ROOT, TORCH_PYTHON, wait_for
+from tests.support.server import Server
+
+FAILING = """
+import os, rankpulse, sys
+rankpulse.step(1)
+print("terminal", sys.stdout.isatty(), sys.stderr.isatty(), os.environ["HF_TOKEN"], flush=True)
+raise OSError("shard 7 is missing")
+"""
+
+
+def run(server, *command, flags=()):
+    return [*RANKPULSE, "run", f"--server={server.url}", *flags, "--", *command]
+
+
+def outputs(server):
+    evidence = [each for incident in server.failures() for each in incident["evidence"]]
+    return [each["quote"] for each in evidence if "end of the output" in each["text"]]
+
+
+def read_all(descriptor):
+    data = b""
+    try:
+        while chunk := os.read(descriptor, 1 << 16):
+            data += chunk
+    except OSError:  # A terminal's end of file.
+        pass
+    return data.decode()
+
+
+@pytest.mark.parametrize("kind", ["file", "pipe", "terminal"])
+def test_a_failed_jobs_output_reaches_its_reader_and_the_evidence(processes, server, kind):
+    command, secret = run(server, sys.executable, "-c", FAILING), {"HF_TOKEN": "hf_hushhush"}
+    if kind == "file":
+        process = processes.start(command, secret)
+        process.wait(60)
+        shown = process.log.read_text()
+    else:
+        reading, writing = os.pipe() if kind == "pipe" else os.openpty()
+        process = processes.start(command, secret, stdout=writing, stderr=writing)
+        os.close(writing)
+        shown = read_all(reading)
+
+    assert process.wait(60) == 1
+    first = f"terminal {kind == 'terminal'} {kind == 'terminal'}"
+    assert shown.startswith(f"{first} hf_hushhush") and "\r\r" not in shown
+    assert shown.strip().endswith("OSError: shard 7 is missing")
+    (kept,) = wait_for(lambda: outputs(server), server.incidents)
+    assert kept.startswith(f"{first} (hidden)\n") and kept.endswith("shard 7 is missing")
+    wait_for(lambda: not processes.descendants("wrapper.tail"), "the relay to leave")
+
+
+def test_streams_stay_apart_and_a_terminal_keeps_its_size(processes, server):
+    reading, writing = os.openpty()
+
+    fcntl.ioctl(writing, termios.TIOCSWINSZ, bytes([24, 0, 123, 0, 0, 0, 0, 0]))
+    script = "import os, sys; print('out'); print(os.get_terminal_size(2).columns, file=sys.stderr)"
+
+    command = run(server, sys.executable, "-c", script)
+    process = processes.start(command, stdout=subprocess.PIPE, stderr=writing)
+    os.close(writing)
+
+    assert (process.stdout.read(), read_all(reading)) == (b"out\n", "123\r\n")
+
+
+def test_output_flows_on_when_the_relay_is_killed(processes, server):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = processes.start(run(server, "sh", "-c", "echo one; read x; echo two"), **pipes)
+    assert process.stdout.readline() == b"one\n"
+
+    (relay,) = processes.descendants("wrapper.tail")
+    os.kill(relay, signal.SIGKILL)
+    wait_for(lambda: not processes.descendants("wrapper.tail"), "the relay to die")
+
+    assert (process.communicate(b"\n", 60)[0], process.returncode) == (b"two\n", 0)
+
+
+def test_a_reader_that_leaves_still_ends_the_writer(processes, server):
+    process = processes.start(run(server, "yes"), stdout=subprocess.PIPE)
+    process.stdout.readline()
+    process.stdout.close()
+
+    assert process.wait(60) == -signal.SIGPIPE
+
+
+def test_with_no_output_nothing_is_started(processes, server):
+    command = run(server, "sh", "-c", "echo one; read x", flags=["--no-output"])
+    process = processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    process.stdout.readline()
+
+    assert processes.descendants("wrapper.tail") == []
+
+
+def test_the_tail_is_what_a_terminal_would_show_and_is_bounded():
+    assert tail.readable(b"\x1b[31mred\x1b[0m\r\n10%\r99%\n\xff\x00") == "red\n99%\n\ufffd"
+    assert len(tail.readable(b"x" * 60_000)) < tail.MAX_CHARACTERS
+    assert tail.readable(b"line\n" * 500).count("line") == tail.MAX_LINES
+
+
+def test_abort_on_ends_a_stalled_job_once_its_evidence_is_stored(processes):
+    server = Server(
+        processes, "--wait-warning=3", "--motionless-critical=4", "--working-critical=4"
+    )
+    launcher = [TORCH_PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    training = [*launcher, ROOT / "examples/train.py", "--fault=stall", "--culprit=1"]
+
+    process = processes.start(run(server, *training, flags=["--abort-on=stall,desync"]))
+
+    assert process.wait(240) == 86
+    assert f"ending the job on a stall: {server.url}/incidents/" in process.log.read_text()
+    server.wait_for_state("failed")
+    incident = server.failures()[0]
+    assert (incident["kind"], incident["culprits"], incident["resolved_at"]) == ("stall", [1], None)
+    assert any(each.get("stack") for each in incident["evidence"])
+    assert processes.descendants("train.py") == []
+
+
+@pytest.mark.parametrize(
+    ("script", "code"),
+    [
+        ("exit 7", 7),
+        ("kill -SEGV $$", -signal.SIGSEGV),
+        ("trap 'exit 9' USR1; kill -USR1 $PPID; while :; do sleep 0.1; done", 9),
+    ],
+)
+def test_abort_on_passes_on_signals_and_exit_codes_with_no_server(processes, script, code):
+    command = [*RANKPULSE, "run", "--server=127.0.0.1:1", "--abort-on=stall", "--", "sh", "-c"]
+
+    assert processes.start([*command, script]).wait(60) == code
+
+
+def test_abort_on_refuses_an_unknown_kind(processes):
+    process = processes.start([*RANKPULSE, "run", "--abort-on=stall,hang", "--", "true"])
+
+    assert process.wait(60) == 2
+    assert "'hang' is not one of stall, desync" in process.log.read_text()

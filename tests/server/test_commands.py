@@ -1,0 +1,87 @@
+"""The commands for login and compute nodes."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from rankpulse.cli import main
+from tests.support.processes import RANKPULSE, free_port, wait_for
+from tests.support.reports import post, report
+from tests.support.server import Server
+
+
+def play(server, name, clock=100, **state):
+    about = {"job": {"name": name, "scheduler_id": f"9{len(name)}"}, "identity": {"groups": []}}
+    post(server.http, report(0, clock, name, state, world={"rendezvous": name, "size": 1}, **about))
+
+
+def test_jobs_and_status_tell_healthy_from_failing(server, monkeypatch, capsys):
+    monkeypatch.setenv("RANKPULSE_SERVER", server.url)
+    play(server, "good", exit={"code": 0})
+    play(server, "bad\x1b[2J", exit={"code": 1, "error": "KeyError: 'x'"})
+    server.wait_for_incident(kind="crash")
+
+    assert main(["jobs"]) == 0
+    listed = capsys.readouterr().out
+    assert re.search(
+        r"2 +bad \[2J +failed +1 .*critical crash: Rank 0.*\n1 +good +finished", listed
+    )
+    assert main(["jobs", "--state=failed", "--json"]) == 0
+    assert [job["id"] for job in json.loads(capsys.readouterr().out)["items"]] == [2]
+
+    assert [main(["status", job]) for job in ("good", "1", "94", "2", "none")] == [0, 0, 0, 1, 3]
+    said = capsys.readouterr()
+    assert "KeyError: 'x'" in said.out and "\x1b" not in said.out
+    assert "there is no job none" in said.err
+    assert main(["status", "2", "--json"]) == 1
+    status = json.loads(capsys.readouterr().out)
+    assert (status["healthy"], status["incidents"][0]["culprits"]) == (False, [0])
+
+
+def test_with_no_server_the_answer_is_unknown_not_failing(capsys):
+    away = f"--server=http://127.0.0.1:{free_port()}"
+
+    assert [main([*command, away]) for command in (["jobs"], ["status", "1"])] == [3, 3]
+    assert main(["wait", "1", "--timeout=0", away]) == 124
+    assert "Connection refused" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("end", "code"), [({"code": 0}, 0), ({"signal": "SIGSEGV"}, 1)])
+def test_wait_outlasts_a_queue_and_a_restart_of_the_server(processes, server, end, code):
+    waiting = processes.start([*RANKPULSE, "wait", "later", f"--server={server.url}"])
+    wait_for(lambda: "no job later yet" in waiting.log.read_text(), waiting.log.read_text)
+    play(server, "later")
+    server.kill()
+    wait_for(lambda: "cannot ask" in waiting.log.read_text(), waiting.log.read_text)
+    server.start()
+    assert waiting.poll() is None
+
+    play(server, "later", 101, exit=end)
+
+    assert waiting.wait(60) == code
+
+
+def test_doctor_passes_a_sound_node_and_names_each_fault(processes):
+    server = Server(processes, "--auth")
+    _, token = re.findall(r"rp_\S+", server.process.log.read_text())
+
+    def doctor(*flags, **variables):
+        command = [*RANKPULSE, "doctor", f"--server={server.url}", *flags]
+        process = processes.start(command, variables)
+        return process.wait(300), process.log.read_text()
+
+    code, said = doctor(RANKPULSE_TOKEN=token, http_proxy=f"http://me:hush@127.0.0.1:{free_port()}")
+    assert code == 0, said
+    assert "reports are accepted" in said and "ok    torch: 2." in said and "for Gloo" in said
+    assert "agents ignore" in said and "hush" not in said
+
+    code, said = doctor(RANKPULSE_TOKEN="rp_wrong", TORCH_FR_BUFFER_SIZE="0")
+    assert code == 1
+    assert "FAIL  token: reports are refused: the token is unknown" in said
+    assert "FAIL  recorder" in said
+
+    server.kill()
+    code, said = doctor(f"--python={sys.executable}-none")
+    assert "FAIL  server: cannot use" in said and "FAIL  python: cannot run" in said
