@@ -95,9 +95,16 @@ def test_a_reader_that_leaves_still_ends_the_writer(processes, server):
     assert process.wait(60) == -signal.SIGPIPE
 
 
-def test_with_no_output_nothing_is_started(processes, server):
-    command = run(server, "sh", "-c", "echo one; read x", flags=["--no-output"])
-    process = processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+def test_a_closed_stdin_does_no_harm(processes, server):
+    command = ["sh", "-c", 'exec "$@" <&-', "sh", *run(server, "echo", "hi")]
+
+    assert processes.start(command, stdout=subprocess.PIPE).communicate()[0] == b"hi\n"
+
+
+@pytest.mark.parametrize("variable", ["RANKPULSE_NO_OUTPUT", "SLURM_STEP_ID"])
+def test_where_a_relay_is_unwanted_or_unsafe_none_is_started(processes, server, variable):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = processes.start(run(server, "sh", "-c", "echo one; read x"), {variable: "1"}, **pipes)
     process.stdout.readline()
 
     assert processes.descendants("wrapper.tail") == []
@@ -105,6 +112,9 @@ def test_with_no_output_nothing_is_started(processes, server):
 
 def test_the_tail_is_what_a_terminal_would_show_and_is_bounded():
     assert tail.readable(b"\x1b[31mred\x1b[0m\r\n10%\r99%\n\xff\x00") == "red\n99%\n\ufffd"
+    assert tail.readable(b"+ export A_WEBHOOK=https://x/y LR=0.0000001") == (
+        "+ export A_WEBHOOK=(hidden) LR=0.0000001"
+    )
     assert len(tail.readable(b"x" * 60_000)) < tail.MAX_CHARACTERS
     assert tail.readable(b"line\n" * 500).count("line") == tail.MAX_LINES
 
@@ -132,6 +142,7 @@ def test_abort_on_ends_a_stalled_job_once_its_evidence_is_stored(processes):
     [
         ("exit 7", 7),
         ("kill -SEGV $$", -signal.SIGSEGV),
+        ("trap 'exit 8' XCPU; kill -XCPU $PPID; while :; do sleep 0.1; done", 8),
         ("trap 'exit 9' USR1; kill -USR1 $PPID; while :; do sleep 0.1; done", 9),
     ],
 )

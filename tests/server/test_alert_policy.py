@@ -88,7 +88,42 @@ def test_worlds_of_one_job_that_fail_together_are_one_message(stage, receiver):
     for run in ("actor", "critic"):
         stage.crash(run=run, job={"launch": "driver"})
 
-    assert [alert.status for alert in stage.alerts()] == ["sent", "folded"]
+    stage.wait(5)
+
+    assert receiver.titles == ["Critical: crash in job"]
+
+
+def test_a_world_that_outlasts_the_announced_one_is_announced_too(stage, receiver):
+    actor, critic = ({"run": run, "job": {"launch": "driver"}} for run in ("actor", "critic"))
+    stage.stall(31, **actor)
+    stage.stall(31, since=31, **critic)
+    stage.train(**actor)
+    stage.stall(33, since=33, **critic)
+
+    assert [(a.incident_id, a.event) for a in stage.alerts()] == [
+        (1, "critical"),
+        (1, "recovered"),
+        (2, "critical"),
+    ]
+
+
+def test_jobs_of_one_name_that_hang_side_by_side_are_each_announced(stage, receiver):
+    for run in "abcde":
+        stage.stall(31, since=31, run=run)
+
+    assert receiver.titles == ["Critical: stall in job"] * 5
+
+
+def test_a_job_that_is_killed_whole_pages_nobody(stage, receiver):
+    killed = {"exit": {"signal": "SIGKILL"}}
+    stage.train()
+    stage.report([killed, {}])
+    stage.wait(0.5)
+    stage.report([killed, killed])
+    stage.wait(0.3)
+    stage.wait(10)
+
+    assert [alert.status for alert in stage.alerts()] == ["folded"]
 
 
 @pytest.mark.parametrize(

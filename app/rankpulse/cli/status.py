@@ -17,7 +17,7 @@ Status = dict[str, Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_server(parser)
-    parser.add_argument("job", help="a name (its newest job), an id, or the scheduler's id")
+    parser.add_argument("job", help="a name (its newest job), the scheduler's id, or ours")
     parser.add_argument("--json", action="store_true", help="print the job and its open incidents")
 
 
@@ -35,14 +35,15 @@ def main(options: argparse.Namespace) -> int:
 def find(client: Client, wanted: str) -> int | None:
     if named := client.get("/api/v1/jobs", name=wanted, limit=1)["items"]:
         return int(named[0]["id"])
-    if wanted.isdecimal():
-        try:
-            return int(client.get(f"/api/v1/jobs/{int(wanted)}")["id"])
-        except Refused as problem:
-            if problem.status not in (404, 422):
-                raise
     similar = client.get("/api/v1/jobs", q=wanted[:200])["items"]
-    return next((job["id"] for job in similar if job["scheduler_id"] == wanted != ""), None)
+    if scheduled := [job["id"] for job in similar if job["scheduler_id"] == wanted != ""]:
+        return int(scheduled[0])
+    try:
+        return int(client.get(f"/api/v1/jobs/{int(wanted)}")["id"]) if wanted.isdecimal() else None
+    except Refused as problem:
+        if problem.status in (404, 422):
+            return None
+        raise
 
 
 def status_of(client: Client, job_id: int) -> Status:

@@ -38,7 +38,7 @@ def main(options: argparse.Namespace) -> int:
                     settled_at = time.monotonic() + _RESTART_SECONDS * options.until_end
                     if not (found["healthy"] or options.until_end):
                         return status.show(found, options.json)
-                elif found["state"] == "finished" or time.monotonic() >= settled_at:
+                elif time.monotonic() >= settled_at:
                     return status.show(found, options.json)
         except Refused as problem:
             situation = f"cannot ask {client.address}: {problem}"

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from sqlalchemy import Connection
 
 from rankpulse.agent.identity import digest
 from rankpulse.alerts.destination import Destination
-from rankpulse.store import alerts, jobs
+from rankpulse.store import alerts, incidents, jobs
 from rankpulse.store.alerts import OPENINGS, Alert, Event
 from rankpulse.store.incidents import Incident
 from rankpulse.store.jobs import Job
 
 # An end that comes this soon, or a failure of the job's other worlds, is the same news.
 SAME_NEWS_SECONDS = 60.0
+# A job that is killed whole looks like one rank's crash until all its reports are in.
+_CRASH_DOUBT_SECONDS = 2.0
 # In a crash loop the first few go at once, and the gaps between the rest double.
 _PROMPT, _FIRST_GAP, _LONGEST_GAP, _LOOP_SECONDS = 3, 120.0, 1800.0, 3 * 3600.0
 
@@ -43,24 +46,33 @@ def queue(
 def _announce(
     connection: Connection, destination: Destination, job: Job, incident: Incident, now: float
 ) -> None:
-    series = digest(repr((job.name, job.owner, incident.kind, incident.severity)))
-    event: Event = "critical" if incident.severity == "critical" else "warning"
     if incident.is_failure and alerts.other_world_announced(
-        connection, destination.name, job.id, incident.world_id, now - SAME_NEWS_SECONDS
+        connection, destination.name, incident.world_id, incident.opened_at - SAME_NEWS_SECONDS
     ):
-        number = _queue(connection, destination, incident, event, now, now)
-        why = "the failure of another world of this job was announced"
-        return alerts.settle(connection, number, "folded", why, now)
+        return  # Asked again at each check, so it is announced if it outlasts the other.
+    series = digest(repr((job.name, job.owner, incident.kind, incident.severity)))
     before = alerts.in_series(connection, destination.name, series, now - _LOOP_SECONDS)
     held_until, folded = now, 0
-    if before and _is_held(before[0], now):
-        held_until, folded = before[0].held_until, before[0].folded + 1
-        alerts.settle(connection, before[0].id, "folded", "a later message counts it", now)
-    elif len(before) >= _PROMPT:
+    # Jobs of one name that are in trouble side by side are no loop.
+    if len(before) >= _PROMPT and _is_over(
+        *incidents.with_ids(connection, [before[0].incident_id])
+    ):
+        last = before[0]
         gap = min(_FIRST_GAP * 2 ** min(len(before) - _PROMPT, 10), _LONGEST_GAP)
-        held_until = max(now, before[0].held_until + gap)
-    _queue(connection, destination, incident, event, now, held_until, series, folded)
-    return None
+        held_until = max(now, last.held_until + gap)
+        if _is_held(last, now):
+            held_until, folded = last.held_until, last.folded + 1
+            alerts.settle(connection, last.id, "folded", "a later message counts it", now)
+        if not _is_over(incident):  # A job that still hangs burns its GPUs meanwhile.
+            held_until = min(held_until, now + _FIRST_GAP)
+    doubt = _CRASH_DOUBT_SECONDS if incident.kind == "crash" and not incident.ended_at else 0
+    event: Event = "critical" if incident.severity == "critical" else "warning"
+    details = {"series": series, "folded": folded, "held_until": held_until}
+    _queue(connection, destination, incident, event, now, due_at=held_until + doubt, **details)
+
+
+def _is_over(incident: Incident) -> bool:
+    return bool(incident.resolved_at or incident.ended_at) or incident.kind in ("crash", "oom")
 
 
 def _follow_up(
@@ -72,8 +84,9 @@ def _follow_up(
 ) -> None:
     openings = [a for a in own.values() if a.event in OPENINGS and a.status in ("pending", "sent")]
     recovered = incident.recovered
-    for alert in [each for each in openings if recovered and _is_held(each, now)]:
-        alerts.settle(connection, alert.id, "folded", "it recovered while it was held", now)
+    unsent = [each for each in openings if not (each.attempts or each.folded) and each.due_at > now]
+    for alert in unsent if recovered else ():
+        alerts.settle(connection, alert.id, "folded", "it was over before it was due", now)
         openings.remove(alert)
     if not (openings and destination.follow_up):
         return
@@ -82,9 +95,9 @@ def _follow_up(
         incident.ended_at or incident.resolved_at or 0
     ) > announced_at + SAME_NEWS_SECONDS
     if recovered and "recovered" not in own:
-        _queue(connection, destination, incident, "recovered", now, now)
+        _queue(connection, destination, incident, "recovered", now)
     elif not recovered and incident.is_failure and ended_later and "ended" not in own:
-        _queue(connection, destination, incident, "ended", now, now)
+        _queue(connection, destination, incident, "ended", now)
 
 
 def _is_held(alert: Alert, now: float) -> bool:
@@ -97,18 +110,7 @@ def _queue(
     incident: Incident,
     event: Event,
     now: float,
-    held_until: float,
-    series: str = "",
-    folded: int = 0,
-) -> int:
-    return alerts.queue(
-        connection,
-        now,
-        held_until,
-        incident_id=incident.id,
-        job_id=incident.job_id,
-        destination=destination.name,
-        event=event,
-        series=series,
-        folded=folded,
-    )
+    **details: Any,
+) -> None:
+    about = {"incident_id": incident.id, "job_id": incident.job_id, "event": event}
+    alerts.queue(connection, now, destination=destination.name, **about, **details)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from sqlalchemy import Connection, delete, exists, func, insert, select, update
 
-from rankpulse.store.schema import alerts, incidents
+from rankpulse.store.schema import alerts, incidents, worlds
 
 Event = Literal["warning", "critical", "recovered", "ended"]
 Status = Literal["pending", "sent", "failed", "folded"]
@@ -60,34 +60,27 @@ def in_series(connection: Connection, destination: str, series: str, since: floa
 
 
 def other_world_announced(
-    connection: Connection, destination: str, job_id: int, world_id: int, since: float
+    connection: Connection, destination: str, world_id: int, since: float
 ) -> bool:
-    """Whether a failure that is still open in another world of the job has been announced."""
+    """Whether another world of the same attempt has an announced failure that did not recover."""
+    own, other = worlds.alias(), worlds.alias()
     found = exists().where(
-        alerts.c.incident_id == incidents.c.id,
-        alerts.c.job_id == job_id,
-        alerts.c.destination == destination,
-        alerts.c.event == "critical",
-        alerts.c.status.in_(["pending", "sent"]),
+        own.c.id == world_id,
+        other.c.id != world_id,
+        (other.c.job_id == own.c.job_id) & (other.c.attempt == own.c.attempt),
+        (incidents.c.world_id == other.c.id) & (incidents.c.topic == "failure"),
+        ~incidents.c.recovered,
+        (alerts.c.incident_id == incidents.c.id) & (alerts.c.destination == destination),
+        (alerts.c.event == "critical") & (alerts.c.status != "failed"),
         alerts.c.queued_at > since,
-        incidents.c.world_id != world_id,
-        incidents.c.topic == "failure",
-        incidents.c.resolved_at.is_(None),
     )
     return bool(connection.scalar(select(found)))
 
 
-def queue(connection: Connection, now: float, held_until: float, **values: Any) -> int:
-    created = insert(alerts).values(
-        key=f"msg_{os.urandom(12).hex()}",
-        status="pending",
-        attempts=0,
-        queued_at=now,
-        held_until=held_until,
-        due_at=held_until,
-        **values,
-    )
-    return int(connection.execute(created.returning(alerts.c.id)).scalar_one())
+def queue(connection: Connection, now: float, **values: Any) -> None:
+    usual = {"series": "", "folded": 0, "held_until": now, "due_at": now}
+    new = {"key": f"msg_{os.urandom(12).hex()}", "status": "pending", "attempts": 0}
+    connection.execute(insert(alerts), usual | values | new | {"queued_at": now})
 
 
 def next_due(connection: Connection, destination: str, now: float) -> Alert | None:
@@ -132,6 +125,14 @@ def withdraw(connection: Connection, **equal: int) -> None:
     """Forget unsent alerts. The monitor queues them again if they still matter after a mute."""
     conditions = [alerts.c[name] == value for name, value in equal.items()]
     connection.execute(delete(alerts).where(_PENDING, *conditions))
+
+
+def expire(connection: Connection, queued_before: float, now: float) -> None:
+    """For alerts whose destination no server has any more."""
+    failed = {"status": "failed", "error": "no server has this destination", "settled_at": now}
+    connection.execute(
+        update(alerts).where(_PENDING, alerts.c.queued_at < queued_before).values(failed)
+    )
 
 
 def counts(connection: Connection) -> list[tuple[Any, ...]]:

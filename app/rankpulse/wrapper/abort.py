@@ -20,12 +20,12 @@ EXIT_CODE = 86
 KINDS = ("stall", "desync", "crash", "oom", "lost", "comm_hang", "init_hang")
 _GRACE_SECONDS = 10.0
 _ASK_EVERY = 2.0
-_FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_FORWARDED = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "XCPU", "ALRM", "URG")
 _PR_SET_PDEATHSIG = 1
 
 
 def supervise(command: list[str], environment: dict[str, str], kinds: list[str]) -> int:
-    forwarded = [getattr(signal, name) for name in _FORWARDED]
+    forwarded = [getattr(signal, f"SIG{name}") for name in _FORWARDED]
     before = signal.pthread_sigmask(signal.SIG_BLOCK, forwarded)  # Until we can pass them on.
     job = subprocess.Popen(
         command, env=environment, close_fds=False, preexec_fn=lambda: _become_job(before)

@@ -22,7 +22,8 @@ from rankpulse.wrapper.relay import KEPT_BYTES, Relay, stand_in_for
 
 MAX_LINES, MAX_CHARACTERS = 60, 8000
 _DECIDED_WITHIN = 8.0
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|HOOK|APPRISE|_DB$", re.IGNORECASE)
+_ASSIGNMENT = re.compile(r"\b([A-Z][A-Z0-9_]{2,80})=\S{8,}")
 _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 # Signals are ignored first: a scheduler sends them to every process of the job.
 _START = """
@@ -37,11 +38,13 @@ main(*map(int, sys.argv[2:]))
 
 def start(environment: dict[str, str]) -> None:
     """Call it just before this process becomes the command. If it fails, nothing has changed."""
-    # When a container's first process ends, all others are killed with their unsent output.
-    if sys.platform != "linux" or os.getpid() == 1:
+    if sys.platform != "linux":
         return
+    # The end of a container or a Slurm step kills a relay with whatever it still holds.
+    may_relay = 1 not in (os.getpid(), os.getppid()) and "SLURM_STEP_ID" not in os.environ
     ours: list[int] = []
     with suppress(OSError, subprocess.SubprocessError):
+        os.fstat(0)  # If it is closed, one of our descriptors would take its number.
         outputs: dict[tuple[int, int], list[int]] = {}
         for number in (1, 2):
             about = os.fstat(number)
@@ -53,10 +56,12 @@ def start(environment: dict[str, str]) -> None:
                 ours.append(os.open(f"/proc/self/fd/{numbers[0]}", os.O_RDONLY))
                 os.lseek(ours[-1], 0, os.SEEK_END)
                 pairs += [ours[-1], -1]
-            elif ends := stand_in_for(numbers[0]):
+            elif may_relay and (ends := stand_in_for(numbers[0])):
                 ours += [*ends, os.dup(numbers[0])]
                 pairs += [ends[0], ours[-1]]
                 replacements |= dict.fromkeys(numbers, ends[1])
+        if not pairs:
+            return
         root = str(Path(__file__).parents[2])
         subprocess.run(
             [sys.executable, "-I", "-S", "-c", _START, root, *map(str, [os.getpid(), *pairs])],
@@ -96,6 +101,9 @@ def readable(output: bytes, streams: int = 1) -> str:
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= 8:
             text = text.replace(value, "(hidden)")
+    text = _ASSIGNMENT.sub(
+        lambda m: f"{m[1]}=(hidden)" if _SECRET_NAME.search(m[1]) else m[0], text
+    )
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.strip().split("\n")]
     return "\n".join(lines[-MAX_LINES // streams :])[-(MAX_CHARACTERS // streams - 1) :]
 
