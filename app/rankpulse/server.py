@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -12,7 +11,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.staticfiles import StaticFiles
-from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException as RoutingError
 
 from rankpulse import __version__, bundled
@@ -36,11 +34,11 @@ from rankpulse.api import (
 )
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.monitor import Monitor
-from rankpulse.store.database import Database
+from rankpulse.monitor.loops import log_outage
+from rankpulse.store.database import UNAVAILABLE, Database
 from rankpulse.store.writer import Writer
 from rankpulse.web import pages, signin
 
-log = logging.getLogger("rankpulse")
 ROUTES = (
     reports,
     check_ins,
@@ -64,9 +62,11 @@ def create_app(
     access: Access = _OPEN_TO_ALL,
     destinations: Sequence[Destination] = (),
     site: str = "",
+    **monitoring: Any,
 ) -> FastAPI:
-    """`site` is the address that links in alerts begin with."""
-    writer, monitor = Writer(database), Monitor(database, settings, time.time(), destinations)
+    """`site` is the address that links in alerts begin with. `monitoring` goes to `Monitor`."""
+    monitor = Monitor(database, settings, time.time(), destinations, **monitoring)
+    writer = Writer(database, monitor.note_outage)
     workers: list[Any] = [writer, monitor, *(Courier(database, d, site) for d in destinations)]
 
     @asynccontextmanager
@@ -86,11 +86,12 @@ def create_app(
     app.state.access, app.state.keys = access, Keys(database)
     app.state.destinations = [destination.name for destination in destinations]
     app.add_middleware(GZipMiddleware, minimum_size=2048, compresslevel=4)
+    app.add_middleware(reports.Shortcut, _error_reply)
     app.add_middleware(Gate, access, app.state.keys, _error_reply)
     for module in ROUTES:
         app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=bundled.folder("static")), name="static")
-    for kind in (RoutingError, RequestValidationError, OperationalError):
+    for kind in (RoutingError, RequestValidationError, *UNAVAILABLE):
         app.add_exception_handler(kind, _error_reply)
     openapi.complete(app)
     return app
@@ -104,7 +105,7 @@ def _error_reply(request: Request, error: Exception) -> Response:
         problem = error.errors()[0]
         status, message = 422, f"{problem['msg']} - at `{problem['loc'][-1]}`"
     else:
-        log.error("the database is unavailable: %s", getattr(error, "orig", error))
+        log_outage(error)
         request.app.state.monitor.note_outage(time.time())
         status, message = 503, "the database is unavailable"
     if request.method == "GET" and "text/html" in request.headers.get("accept", ""):

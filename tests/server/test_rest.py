@@ -100,6 +100,8 @@ def test_deleting_a_job_takes_its_rows_and_leaves_its_incidents_and_other_jobs(
     steps = [{"index": n, "step": n, "metrics": {"loss": 1}} for n in range(5)]
     stage.crash(run="a", steps=steps)
     stage.train(size=1, run="b", steps=steps)
+    for job in (1, 2):
+        api.get(f"/api/v1/jobs/{job}/metrics")
 
     assert api.delete("/api/v1/jobs/2").status_code == 409
     assert api.delete("/api/v1/jobs/1").status_code == 204
@@ -107,9 +109,9 @@ def test_deleting_a_job_takes_its_rows_and_leaves_its_incidents_and_other_jobs(
     assert api.delete("/api/v1/jobs/1").json() == {"error": "there is no job 1"}
     assert api.get("/incidents/1").status_code == 200
     with stage.database.reading() as connection:
-        tables = schema.steps, schema.metrics, schema.ranks, schema.worlds
+        tables = schema.step_blocks, schema.metrics, schema.ranks, schema.worlds
         counts = [connection.scalar(select(func.count()).select_from(each)) for each in tables]
-    assert counts == [5, 5, 1, 1]
+    assert counts == [1, 5, 1, 1]
 
 
 def test_prometheus_gets_jobs_and_incidents_and_no_series_for_a_rank(stage, api):

@@ -9,16 +9,28 @@ from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+# All bodies that are still arriving, so that many slow senders cannot fill the memory.
+MAX_ARRIVING_BYTES = 64 << 20
+_ALWAYS_ADMITTED = 1 << 16
+_arriving = 0
 
 
 async def read_body(request: Request, limit: int) -> bytes:
+    global _arriving
+    declared = request.headers.get("content-length", "")
+    _check_size(int(declared[:18]) if declared.isdecimal() else 0, limit)
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
-            _check_size(body, limit)
+            _arriving += len(chunk)
+            _check_size(len(body), limit)
+            if _arriving > MAX_ARRIVING_BYTES and len(body) > _ALWAYS_ADMITTED:
+                raise HTTPException(429, "the server is overloaded", {"Retry-After": "2"})
     except ClientDisconnect:
         raise HTTPException(400, "the body was cut short") from None
+    finally:
+        _arriving -= len(body)
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding == "identity":
         return bytes(body)
@@ -28,12 +40,12 @@ async def read_body(request: Request, limit: int) -> bytes:
         unzipped = zlib.decompressobj(wbits=31).decompress(body, limit + 1)
     except zlib.error as error:
         raise HTTPException(400, f"the body is not valid gzip: {error}") from None
-    _check_size(unzipped, limit)
+    _check_size(len(unzipped), limit)
     return unzipped
 
 
-def _check_size(body: bytes | bytearray, limit: int) -> None:
-    if len(body) > limit:
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
         raise HTTPException(413, f"the body may have at most {limit} bytes, unzipped")
 
 

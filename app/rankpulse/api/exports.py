@@ -11,8 +11,8 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
 from rankpulse.api.common import NO_NUL, FoundWorld, errors
-from rankpulse.api.views import RankNumber
-from rankpulse.store import metrics
+from rankpulse.api.views import RankNumber, SummedWorld
+from rankpulse.store import metrics, steps
 
 router = APIRouter(prefix="/api/v1/jobs/{job_id}", tags=["ranks"])
 MetricName = Annotated[str | None, Query(pattern=NO_NUL, description="Only this metric.")]
@@ -22,7 +22,7 @@ _REPLIES = {200: {"content": {"text/csv": {"schema": {"type": "string"}}}}, **er
 
 @router.get("/metrics.csv", response_class=StreamingResponse, responses=_REPLIES)
 def export_metrics(
-    request: Request, world: FoundWorld, name: MetricName = None
+    request: Request, world: SummedWorld, name: MetricName = None
 ) -> StreamingResponse:
     """Each metric at each step, summed up across ranks."""
 
@@ -51,12 +51,12 @@ def export_metrics_of_rank(
         after = -1
         while True:
             with request.app.state.database.reading() as db:
-                steps = metrics.of_rank(db, world.id, rank, after, _ROWS_AT_ONCE)
-            if not steps:
+                found = steps.after(db, world.id, rank, after, _ROWS_AT_ONCE)
+            if not found:
                 return
-            rows = ((key, s.step, value) for s in steps for key, value in s.metrics.items())
+            rows = ((key, s.step, value) for s in found for key, value in s.metrics.items())
             yield _lines(row for row in rows if name in (None, row[0]))
-            after = steps[-1].index
+            after = found[-1].index
 
     return _download(chunks(), f"job-{world.job_id}-rank-{rank}")
 

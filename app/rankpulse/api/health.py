@@ -12,12 +12,12 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from sqlalchemy import Connection
-from sqlalchemy.exc import OperationalError
 
 from rankpulse import __version__
 from rankpulse.api.common import errors
 from rankpulse.diagnosis.engine import JobState
 from rankpulse.store import alerts, incidents, jobs
+from rankpulse.store.database import UNAVAILABLE
 
 router = APIRouter(tags=["server"])
 _MONITOR_STUCK_SECONDS = 60
@@ -50,14 +50,14 @@ class _Readings(Collector):
         try:
             with self._state.database.reading() as connection:
                 stored = list(_stored(connection))
-        except OperationalError:
+        except UNAVAILABLE:
             stored = []
         yield from stored
         yield _gauge("database_up", "Whether the database answers.", "", [(bool(stored),)])
         yield _gauge("build_info", "This server's version.", "version", [(__version__, 1)])
         lag = time.time() - monitor.checked_at
         yield _gauge("diagnosis_lag_seconds", "Since the last round of diagnosis.", "", [(lag,)])
-        yield _gauge("ingest_queue", "Reports waiting to be stored.", "", [(writer.queued,)])
+        yield _gauge("ingest_queue_bytes", "Waiting to be stored.", "", [(writer.queued_bytes,)])
         yield CounterMetricFamily("rankpulse_reports", "Reports stored.", writer.stored)
         yield CounterMetricFamily("rankpulse_overloads", "Requests given 429.", writer.refused)
         yield from _process.collect()

@@ -11,7 +11,7 @@ from rankpulse.api.common import NO_NUL, Cursor, Db, FoundWorld, Limit, json_rep
 from rankpulse.api.views import RankNumber
 from rankpulse.diagnosis.readings import MAX_WORLD_SIZE, Group, GroupState, Thread
 from rankpulse.protocol import Step
-from rankpulse.store import metrics, ranks, views
+from rankpulse.store import ranks, steps, views
 from rankpulse.views.conditions import CONDITIONS
 
 router = APIRouter(prefix="/api/v1/jobs/{job_id}", tags=["ranks"])
@@ -164,5 +164,5 @@ def list_steps(
     db: Db, world: FoundWorld, rank: RankNumber, cursor: Cursor = None, limit: Limit = 100
 ) -> Response:
     """One rank's metrics exactly as it reported them, oldest first."""
-    found = metrics.of_rank(db, world.id, rank, -1 if cursor is None else cursor, limit + 1)
+    found = steps.after(db, world.id, rank, -1 if cursor is None else cursor, limit + 1)
     return json_reply(StepPage(*page_of(found, limit, lambda each: each.index)))

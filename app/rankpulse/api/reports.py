@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
+import re
 import time
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rankpulse.api.bodies import UNREADABLE, explain, read_body
 from rankpulse.api.common import content, json_reply, replies
@@ -21,11 +23,13 @@ from rankpulse.protocol import (
     Reply,
     Report,
 )
+from rankpulse.store.database import UNAVAILABLE
 from rankpulse.store.reports import Arrival
 from rankpulse.store.writer import Overloaded
 
 router = APIRouter(tags=["reporting"])
-INTERVAL = 1.0
+_PATH = "/api/v1/reports"
+_FIRST_SENDER = re.compile(rb'"process"\s*:\s*"([^"]{1,100})"')
 
 
 class _Envelope(msgspec.Struct):
@@ -40,41 +44,72 @@ class _Sender(msgspec.Struct):
     clock: Seconds = 0
 
 
+_batch = msgspec.json.Decoder(Batch).decode
 _envelope = msgspec.json.Decoder(_Envelope).decode
 _report = msgspec.json.Decoder(Report).decode
 
 
+class Shortcut:
+    """Takes reports past FastAPI's routing, which costs more than storing them."""
+
+    def __init__(self, app: ASGIApp, refuse: Callable[[Request, Exception], Response]) -> None:
+        self._app, self._refuse = app, refuse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") != _PATH or scope.get("method") != "POST":
+            return await self._app(scope, receive, send)
+        request = Request(scope, receive)
+        try:
+            response = await post_reports(request)
+        except (HTTPException, *UNAVAILABLE) as error:
+            response = self._refuse(request, error)
+        return await response(scope, receive, send)
+
+
 @router.post(
-    "/api/v1/reports",
+    _PATH,
     responses=replies(Reply),
     openapi_extra={"requestBody": {"required": True, **content(Batch)}},
 )
 async def post_reports(request: Request) -> Response:
     """Store a batch of reports. If some are bad the status is 422, and the others are stored."""
-    body = await read_body(request, MAX_BODY_BYTES)
-    now, monitor = time.time(), request.app.state.monitor
+    body, state, now = await read_body(request, MAX_BODY_BYTES), request.app.state, time.time()
+    sender, size = _FIRST_SENDER.search(body, 0, 4096), len(body)
+    try:  # Before decoding, so that a refusal is cheap.
+        lane = state.writer.admit(sender[1].decode(errors="replace") if sender else "", size)
+    except Overloaded:
+        raise HTTPException(429, "the server is overloaded", {"Retry-After": "2"}) from None
+    batch, refusals = _decode(body)
+    del body
+    since, sent = state.monitor.listening_since, batch.clock or 0
+    arrivals = [Arrival(each, now - max(0, sent - each.clock), since) for each in batch.reports]
+    receipts, interval = await state.writer.submit(lane, arrivals, size)
+    problem = refusals[0].error if refusals else None
+    return json_reply(Reply(interval, receipts + refusals, problem), 422 if refusals else 200)
+
+
+def _decode(body: bytes) -> tuple[Batch, list[Receipt]]:
     try:
-        batch = _envelope(body)
+        if len(body) <= MAX_REPORT_BYTES:
+            return _batch(body), []
+    except UNREADABLE:
+        pass
+    # Each item costs 20 times its bytes before the list's length is checked.
+    if body.count(b",") > MAX_BODY_BYTES // 8:
+        raise HTTPException(422, f"the body may have at most {MAX_BODY_BYTES // 8} values")
+    try:
+        envelope = _envelope(body)
     except UNREADABLE as error:
         raise HTTPException(422, explain(error, "$")) from None
-    arrivals, refusals = [], []
-    for position, raw in enumerate(batch.reports):
+    batch, refusals = Batch([], envelope.clock), []
+    for position, raw in enumerate(envelope.reports):
         try:
             if len(raw) > MAX_REPORT_BYTES:
                 raise msgspec.DecodeError(f"A report may have at most {MAX_REPORT_BYTES} bytes")
-            report = _report(raw)
+            batch.reports.append(_report(raw))
         except UNREADABLE as error:
             refusals.append(_refusal(raw, explain(error, f"$.reports[{position}]")))
-        else:
-            age = 0 if batch.clock is None else max(0, batch.clock - report.clock)
-            arrivals.append(Arrival(report, now - age, monitor.listening_since))
-    try:
-        receipts = await asyncio.wrap_future(request.app.state.writer.submit(arrivals))
-    except Overloaded:
-        monitor.note_outage(now)
-        raise HTTPException(429, "the server is overloaded", {"Retry-After": "5"}) from None
-    problem = refusals[0].error if refusals else None
-    return json_reply(Reply(INTERVAL, receipts + refusals, problem), 422 if refusals else 200)
+    return batch, refusals
 
 
 def _refusal(raw: msgspec.Raw, problem: str) -> Receipt:

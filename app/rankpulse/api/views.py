@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -10,7 +11,8 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 
 from rankpulse.api.common import Db, FoundJob, FoundWorld, errors, json_reply, replies
 from rankpulse.diagnosis.readings import MAX_WORLD_SIZE
-from rankpulse.store import alerts, incidents, jobs, metrics, views, worlds
+from rankpulse.store import alerts, incidents, jobs, metrics, summing, views, worlds
+from rankpulse.store.database import UNAVAILABLE
 from rankpulse.views.trends import Heat
 from rankpulse.views.view import View
 
@@ -18,6 +20,7 @@ router = APIRouter(prefix="/api/v1/jobs/{job_id}", tags=["views"])
 RankNumber = Annotated[int, Path(ge=0, lt=MAX_WORLD_SIZE)]
 _INCIDENTS_SHOWN = 20
 _ALERTS_SHOWN = 8
+_BLOCKS_ON_DEMAND = 256
 
 
 class WorldBrief(msgspec.Struct):
@@ -97,6 +100,14 @@ def _rank_view(db: Db, world: FoundWorld, rank: RankNumber) -> RankView:
     return RankView(record, view.picture.rank_map[rank], view.built_at, usual)
 
 
+def _summed_up(request: Request, world: FoundWorld) -> worlds.WorldRow:
+    """Small worlds' latest steps are summed up when someone looks. A large one's may lag."""
+    with suppress(*UNAVAILABLE):  # A full disk can still be read.
+        summing.sum_up(request.app.state.database, world.id, _BLOCKS_ON_DEMAND)
+    return world
+
+
+SummedWorld = Annotated[worlds.WorldRow, Depends(_summed_up)]
 FoundJobView = Annotated[JobView, Depends(_job_view)]
 FoundRankView = Annotated[RankView, Depends(_rank_view)]
 
@@ -116,7 +127,7 @@ def get_map(db: Db, world: FoundWorld, by: str = "host") -> Response:
 
 
 @router.get("/metrics", responses=replies(Metrics))
-def get_metrics(db: Db, world: FoundWorld) -> Response:
+def get_metrics(db: Db, world: SummedWorld) -> Response:
     """Each metric across ranks in about 600 points at most, and who was waited for."""
     series, view = metrics.series(db, world.id), views.load(db, world.id)
     marks = [Mark(mark.step, "phase", mark.name) for mark in (view.phases if view else ())]

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import gc
 import logging
 import socket
+import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -16,6 +20,7 @@ from rankpulse.cli import alerts
 from rankpulse.cli.options import (
     Failure,
     add_database,
+    amount,
     flag,
     needs_dependencies,
     port,
@@ -42,6 +47,13 @@ This server needs tokens. These two are shown only now; `rankpulse token` makes 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_address(parser)
     add_database(parser)
+    group = parser.add_argument_group("load and storage")
+    for name, default, unit, meaning in (
+        ("report-rate", 6000, "N", "the reports a second to ask of all ranks together"),
+        ("keep-detail", 24, "HOURS", "keep each rank's own steps this long; 0 is for ever"),
+        ("keep-jobs", 90, "DAYS", "keep an ended job this long; 0 is for ever"),
+    ):
+        flag(group, name, default, meaning, type=amount, metavar=unit)
     alerts.add_destinations(parser)
     thresholds = parser.add_argument_group("diagnosis, in seconds")
     for field in dataclasses.fields(Settings):
@@ -65,7 +77,17 @@ def main(options: argparse.Namespace) -> int:
     names = (field.name for field in dataclasses.fields(Settings))
     settings = Settings(**{name: getattr(options, name) for name in names})
     destinations = alerts.destinations_of(options)
-    serve(options, options.db, settings, lambda url, database: None, destinations=destinations)
+    from rankpulse.store.retention import Retention
+
+    serve(
+        options,
+        options.db,
+        settings,
+        lambda url, database: None,
+        destinations=destinations,
+        report_rate=max(1, options.report_rate),
+        retention=Retention(options.keep_detail * 3600, options.keep_jobs * 86400),
+    )
     return 0
 
 
@@ -91,9 +113,11 @@ def serve(
     local = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(address)
     url = f"{scheme}://{local or host}:{number}"
     site = options.public_url or f"{scheme}://{socket.gethostname() if local else host}:{number}"
+    name = f"{socket.gethostname()} {address} {number}"
     config = uvicorn.Config(
-        create_app(database, settings, access=access, site=site, **more),
+        create_app(database, settings, access=access, site=site, name=name, **more),
         log_level="warning",
+        access_log=False,
         timeout_keep_alive=35,
         timeout_graceful_shutdown=5,
         ssl_certfile=options.tls_cert,
@@ -105,7 +129,9 @@ def serve(
         raise Failure(f"cannot use --tls-cert and --tls-key: {error.strerror}") from None
     welcome = _first_tokens(database, site) if access.tokens else ""
     print(f"rankpulse is at {url} (database: {database})\n{welcome}", end="", flush=True)
+    _warn_about(database)
     when_listening(url, database)
+    _tune_process()
     uvicorn.Server(config).run([listener])
 
 
@@ -118,6 +144,35 @@ def open_database(location: str) -> Database:
     except DatabaseProblem as problem:
         raise Failure(str(problem)) from None
     return database
+
+
+def _warn_about(database: Database) -> None:
+    from rankpulse.store import filesystems, replicas
+
+    log = logging.getLogger("rankpulse")
+    is_sqlite = database.url.get_backend_name() == "sqlite"
+    if is_sqlite and (kind := filesystems.network_type(Path(str(database)))):
+        log.warning(
+            "%s is on a network filesystem (%s), where SQLite is slow and can be corrupted. Put it "
+            "on a local disk, as with --db /var/tmp/rankpulse.db, or use Postgres.",
+            database,
+            kind,
+        )
+    with database.reading() as connection:
+        if (skew := abs(replicas.clock(connection) - time.time())) > 0.5:
+            log.warning("this clock is %.1f s off the database's. Replicas' must agree.", skew)
+
+
+def _tune_process() -> None:
+    # Reports make many objects and few cycles.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    sys.setswitchinterval(0.002)  # How long a page waits for the GIL after each query.
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # Each host keeps a connection.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _access(options: argparse.Namespace, on_loopback: bool) -> Access:

@@ -1,28 +1,31 @@
-"""The loop that diagnoses every live world and keeps its incidents."""
+"""The loops that watch every live world, and share that work with other replicas."""
 
 from __future__ import annotations
 
 import logging
-import threading
+import math
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 from rankpulse.alerts.destination import Destination
-from rankpulse.diagnosis.engine import Diagnosis, diagnose
 from rankpulse.diagnosis.settings import Settings
-from rankpulse.diagnosis.verdict import Verdict
-from rankpulse.monitor import alerting
-from rankpulse.monitor.incidents import reconcile
-from rankpulse.store import incidents, views, worlds
-from rankpulse.store.database import Database
-from rankpulse.views import view
+from rankpulse.monitor import pacing
+from rankpulse.monitor.housekeeping import Housekeeper
+from rankpulse.monitor.loops import Loop
+from rankpulse.monitor.watch import Post, Watch
+from rankpulse.store import replicas, worlds
+from rankpulse.store.database import UNAVAILABLE, Database
+from rankpulse.store.retention import Retention
 
 log = logging.getLogger("rankpulse")
 
-_TICK = 0.25
-_DRAW_SECONDS = 0.9
-# After a world's end its last verdict may still be settling.
-_SETTLE_SECONDS = 2.0
+_TICK, _BEAT = 0.25, 1.0
+# Worlds of this size have a thread of their own, so that they delay no small one's verdict.
+_LARGE = 2048
+_USUAL_RETENTION = Retention()
 
 
 class Monitor:
@@ -32,84 +35,99 @@ class Monitor:
         settings: Settings,
         started_at: float,
         destinations: Sequence[Destination] = (),
+        *,
+        name: str = "",
+        report_rate: float = pacing.DEFAULT_REPORT_RATE,
+        retention: Retention = _USUAL_RETENTION,
     ) -> None:
-        self._database, self._settings, self._destinations = database, settings, destinations
-        self.listening_since = self.checked_at = started_at
-        self._due: dict[int, float] = {}
-        self._drawn: dict[int, tuple[object, float]] = {}
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
+        """A server that restarts under its old `name` takes its jobs back at once."""
+        self._post = Post(database, name or os.urandom(8).hex(), settings, destinations)
+        self._report_rate = report_rate
+        self.listening_since = self._beat_at = started_at
+        self._checked_at = dict.fromkeys((False, True), started_at)
+        self._watches: dict[bool, dict[int, Watch]] = {False: {}, True: {}}
+        turns: dict[str, Callable[[], float]] = {
+            "heartbeat": self._beat,
+            "monitor": partial(self._round, False),
+            "monitor of large worlds": partial(self._round, True),
+            "housekeeper": Housekeeper(database, self._post.name, retention).turn,
+        }
+        self._loops = [Loop(title, turn, self.note_outage) for title, turn in turns.items()]
+
+    @property
+    def checked_at(self) -> float:
+        return min(self._checked_at.values())
 
     def start(self) -> None:
-        self._thread.start()
+        for loop in self._loops:
+            loop.start()
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join()
+        for loop in self._loops:
+            loop.stopping.set()
+        for loop in self._loops:
+            loop.stop()
+        with suppress(*UNAVAILABLE), self._post.database.writing() as connection:
+            replicas.leave(connection, self._post.name)
 
     def note_outage(self, now: float) -> None:
         """Reports could not be stored, so the silence up to now says nothing about any rank."""
         self.listening_since = now
 
     def check(self, row: worlds.WorldRow, now: float) -> None:
-        with self._database.reading() as connection:
-            world = worlds.snapshot(connection, row)
-            standing = incidents.open_in_world(connection, row.id).get("failure")
-        world.standing = standing.verdict if standing else None
-        world.settings, world.listening_since = self._settings, self.listening_since
-        found = diagnose(world, now)
-        if standing and standing.aborted_at and found.state in ("cancelled", "finished"):
-            found.state = "failed"
-        rest = (
-            found.state != "running"
-            and now - row.heard_at > self._settings.silence + _SETTLE_SECONDS
-        )
-        with self._database.writing() as connection:
-            worlds.save(connection, row, found, rest)
-            touched = reconcile(connection, row, found, now, rest)
-            alerting.queue(connection, self._destinations, touched, now)
-        failure = next((each for each in touched if each.is_failure and not each.resolved_at), None)
-        # After the commit, so that drawing never delays a verdict.
-        gist = found.state, failure and (failure.kind, failure.culprits)
-        drawn_gist, due = self._drawn.get(row.id, (None, 0))
-        if rest or gist != drawn_gist or time.monotonic() >= due:
-            began = time.monotonic()
-            self._draw(row, found, failure, now)
-            self._drawn[row.id] = gist, began + max(_DRAW_SECONDS, 8 * (time.monotonic() - began))
+        self._watch(row).check(row, self.listening_since, math.inf, now)
 
-    def _draw(
-        self, row: worlds.WorldRow, found: Diagnosis, failure: Verdict | None, now: float
-    ) -> None:
-        with self._database.reading() as connection:
-            before = views.load(connection, row.id)
-        drawn = view.build(found, failure, before, now)
-        with self._database.writing() as connection:
-            views.save(connection, row.id, drawn)
+    def _watch(self, row: worlds.WorldRow) -> Watch:
+        watches = self._watches[row.size >= _LARGE]
+        return watches.get(row.id) or watches.setdefault(row.id, Watch(self._post))
 
-    def _run(self) -> None:
-        while not self._stopping.wait(_TICK):
-            if time.time() - self.checked_at > self._settings.silence:  # We were suspended.
-                self.note_outage(time.time())
-            try:
-                with self._database.reading() as connection:
-                    rows = worlds.watched(connection)
-            except Exception as error:
-                log.error("cannot read the database: %s", error)
-                self.note_outage(time.time())
-                self._stopping.wait(2)
-                continue
-            self._due = {row.id: self._check_if_due(row) for row in rows}
-            self._drawn = {key: each for key, each in self._drawn.items() if key in self._due}
-            self.checked_at = time.time()
+    def _beat(self) -> float:
+        if time.time() - self.checked_at > 60:  # It cannot diagnose, so others should.
+            return _BEAT
+        self._notice_pause()
+        with self._post.database.writing() as connection:
+            self._notice_pause()
+            replicas.beat(connection, self._post.name, self.listening_since)
+        self._beat_at = time.time()
+        return _BEAT
 
-    def _check_if_due(self, row: worlds.WorldRow) -> float:
-        """Return when it is next due. A large or broken world must not starve the others."""
-        began = time.monotonic()
-        if began < self._due.get(row.id, 0):
-            return self._due[row.id]
+    def _notice_pause(self) -> None:
+        """We were suspended, or the database was locked, and so no report was stored either."""
+        if time.time() - self._beat_at > 3 * _BEAT:
+            self.note_outage(time.time())
+
+    def _round(self, large: bool) -> float:
+        post = self._post
+        with post.database.reading() as connection:
+            crew, listed = replicas.crew(connection), worlds.listing(connection)
+        sizes = [each.size for each in listed if each.state == "running"]
+        share = pacing.fair_share(sizes, self._report_rate)
+        ours = [w for w in listed if (w.size >= _LARGE) == large and crew.owns(post.name, w.job_id)]
+        watches = self._watches[large]
+        for gone in watches.keys() - {each.id for each in ours}:
+            del watches[gone]
+        for each in ours:
+            if each.id not in watches or time.monotonic() >= watches[each.id].due:
+                self._check(each.id, crew, share)
+        self._checked_at[large] = time.time()
+        return _TICK
+
+    def _check(self, world_id: int, crew: replicas.Crew, share: float) -> None:
+        """A large or broken world must not starve the others."""
+        began, spent = time.monotonic(), time.thread_time()
+        with self._post.database.reading() as connection:
+            if (row := worlds.get(connection, world_id)) is None:
+                return
+        watch = self._watch(row)
+        self._notice_pause()
         try:
-            self.check(row, time.time())
+            watch.check(row, max(self.listening_since, crew.listening_since), share, time.time())
+        except UNAVAILABLE:
+            raise
         except Exception:
             log.exception("cannot diagnose world %s of job %s", row.id, row.job_id)
-            return began + 10
-        return began + min(4 * (time.monotonic() - began), 3)
+            watch.due = began + 10
+        else:
+            # On a busy server, a world in which nothing is amiss is looked at once a round.
+            rest = min(row.report_interval - 1, 2) if watch.is_calm else 0
+            watch.due = began + max(rest, min(4 * (time.thread_time() - spent), 2))

@@ -13,15 +13,38 @@ from rankpulse.diagnosis.verdict import GATHERING_SECONDS, SEVERITIES, Verdict
 from rankpulse.store import hosts, incidents
 from rankpulse.store.incidents import Incident
 from rankpulse.store.worlds import WorldRow
-from rankpulse.views.view import picture_of
+from rankpulse.views.view import Picture, picture_of
 
 # An advisory near its threshold comes and goes. It stays one incident across gaps this short.
 ADVISORY_HOLD = 30.0
 _WAITS = {"stall", "init_hang", "lost"}
 
 
+def draw_evidence(
+    standing: dict[str, Incident], found: Diagnosis, now: float
+) -> dict[str, Picture]:
+    """The pictures that `reconcile` may keep, by topic. They take too long for its transaction."""
+
+    def is_news(incident: Incident | None, verdict: Verdict) -> bool:
+        return (
+            incident is None
+            or now < incident.opened_at + GATHERING_SECONDS
+            or SEVERITIES.index(verdict.severity) > SEVERITIES.index(incident.severity)
+            or (verdict.kind, verdict.culprits) != (incident.kind, incident.culprits)
+            or (verdict.is_failure and found.recovered)
+        )
+
+    verdicts = {incidents.topic_of(verdict): verdict for verdict in found.verdicts}
+    return {t: picture_of(found, v) for t, v in verdicts.items() if is_news(standing.get(t), v)}
+
+
 def reconcile(
-    connection: Connection, world: WorldRow, found: Diagnosis, now: float, settled: bool
+    connection: Connection,
+    world: WorldRow,
+    found: Diagnosis,
+    pictures: dict[str, Picture],
+    now: float,
+    settled: bool,
 ) -> list[Incident]:
     """Return the incidents that were or are open, as they stand afterwards."""
     standing = incidents.open_in_world(connection, world.id)
@@ -38,9 +61,9 @@ def reconcile(
     ends = {incident.id: incident.ended_at for incident in standing.values()}
     for topic, verdict in verdicts.items():
         if topic in standing:
-            _revise(connection, standing[topic], verdict, found, now)
+            _revise(connection, standing[topic], verdict, found, pictures.get(topic), now)
         else:
-            ends[_open(connection, world, verdict, found, now)] = None
+            ends[_open(connection, world, verdict, found, pictures[topic], now)] = None
     opened = {incident.id: incident.opened_at for incident in standing.values()}
     for number, ended_at in ends.items():
         if (found.state != "running") != (ended_at is not None):
@@ -51,9 +74,13 @@ def reconcile(
 
 
 def _open(
-    connection: Connection, world: WorldRow, verdict: Verdict, found: Diagnosis, now: float
+    connection: Connection,
+    world: WorldRow,
+    verdict: Verdict,
+    found: Diagnosis,
+    picture: Picture,
+    now: float,
 ) -> int:
-    picture = picture_of(found, verdict)
     number = incidents.open_new(connection, world.id, verdict, picture, now)
     if verdict.since is not None:
         incidents.add_event(connection, number, verdict.since, "The fault began.")
@@ -63,7 +90,12 @@ def _open(
 
 
 def _revise(
-    connection: Connection, incident: Incident, verdict: Verdict, found: Diagnosis, now: float
+    connection: Connection,
+    incident: Incident,
+    verdict: Verdict,
+    found: Diagnosis,
+    picture: Picture | None,
+    now: float,
 ) -> None:
     # Someone may have been woken already, so an incident never becomes less severe.
     severity = max(verdict.severity, incident.severity, key=SEVERITIES.index)

@@ -60,6 +60,7 @@ class Layout:
             "TENSOR_AND_CONTEXT_PARALLEL_GROUP": tensor,
             "EXPERT_TENSOR_PARALLEL_GROUP": tensor,
             "EXPERT_DATA_PARALLEL_GROUP": data,
+            "EXPERT_MODEL_PARALLEL_GROUP": (range(rank, rank + 1),),
         }
         return {
             kind: _group(kind, position * self.size + ranges[0].start, ranges)

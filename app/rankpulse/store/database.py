@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sqlite3
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,17 +14,55 @@ import msgspec
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Table, create_engine, event, make_url, text
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import (
+    ArgumentError,
+    DBAPIError,
+    InterfaceError,
+    InternalError,
+    OperationalError,
+)
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from rankpulse import bundled
 
 _WRITE_LOCK = 0x72616E6B
+_OLDEST_SQLITE = (3, 35)
+# What a full disk, a lock, a restart or a broken connection raises.
+UNAVAILABLE = (OperationalError, InterfaceError, InternalError, PoolTimeout)
+_POSTGRES_OPTIONS = {"connect_timeout": 5, "keepalives_idle": 5, "tcp_user_timeout": 10_000}
+# A replica that freezes, or whose host dies, must not keep the lock from the others.
+_TAKE_LOCK = f"""
+SELECT set_config('idle_in_transaction_session_timeout', '4s', true),
+    set_config('lock_timeout', '10s', true), pg_advisory_xact_lock({_WRITE_LOCK})
+"""
 
 
 class DatabaseProblem(Exception):
     """The database cannot be used. The message is meant for the user."""
+
+
+class _FairLock:
+    """First come, first served: a busy writer would take a plain lock back again and again."""
+
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self._queue: deque[threading.Lock] = deque()
+
+    def __enter__(self) -> None:
+        turn = threading.Lock()
+        with self._guard:
+            if self._queue:
+                turn.acquire()
+            self._queue.append(turn)
+        turn.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._guard:
+            self._queue.popleft()
+            if self._queue:
+                self._queue[0].release()
 
 
 class Database:
@@ -30,36 +70,51 @@ class Database:
         """`location` is a SQLite file's path, or a `sqlite://` or `postgresql://` URL."""
         self.url = _url(location)
         self._is_sqlite = self.url.get_backend_name() == "sqlite"
-        self._write_lock = threading.Lock()
-        options = {"timeout": 10} if self._is_sqlite else {"connect_timeout": 10}
+        self._write_lock = _FairLock()
+        if self._is_sqlite and sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise DatabaseProblem(f"Python's SQLite is {sqlite3.sqlite_version}; 3.35 is needed")
         try:
-            self._engine = create_engine(self.url, connect_args=options, pool_pre_ping=True)
+            self._readers = self._engine(
+                pool_size=10, max_overflow=-1, isolation_level="AUTOCOMMIT"
+            )
+            # Always the same connection, so that SQLite's cache stays valid.
+            self._writer = self._engine(pool_size=1, max_overflow=0)
         except ImportError:
             raise DatabaseProblem("Postgres needs the extra: install rankpulse[postgres]") from None
-        if self._is_sqlite:
-            event.listen(self._engine, "connect", _configure_sqlite)
+
+    def _engine(self, **options: Any) -> Engine:
+        if not self._is_sqlite:
+            given = {k: v for k, v in _POSTGRES_OPTIONS.items() if k not in self.url.query}
+            return create_engine(self.url, connect_args=given, pool_pre_ping=True, **options)
+        arguments = {"timeout": 10, "cached_statements": 256}
+        engine = create_engine(self.url, connect_args=arguments, **options)
+        megabytes = 2 if "isolation_level" in options else 64
+        event.listen(engine, "connect", lambda opened, _: _configure_sqlite(opened, megabytes))
+        return engine
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        with self._engine.connect() as connection:
+        with self._readers.connect() as connection:
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """A transaction that excludes all other writers, in this process or another."""
-        with self._write_lock, self._engine.begin() as connection:
-            if self._is_sqlite:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            else:
-                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})")
+        with self._write_lock, self._writer.begin() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self._is_sqlite else _TAKE_LOCK)
             yield connection
 
     def migrate(self) -> None:
+        """Replicas that start together take turns, and only the first finds anything to do."""
         try:
-            with self.writing() as connection:
+            with self._write_lock, self._writer.begin() as connection:
+                patiently = f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})"
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if self._is_sqlite else patiently)
                 command.upgrade(migration_config(connection), "head")
         except CommandError as error:
-            raise DatabaseProblem(f"{self} is from a newer rankpulse ({error})") from None
+            raise DatabaseProblem(
+                f"{self} is from a newer rankpulse ({error}). Upgrade, or restore a backup"
+            ) from None
         except DBAPIError as error:
             raise DatabaseProblem(f"cannot open {self}: {str(error.orig).strip()}") from None
 
@@ -68,7 +123,8 @@ class Database:
             connection.execute(text("SELECT 1"))
 
     def close(self) -> None:
-        self._engine.dispose()
+        self._readers.dispose()
+        self._writer.dispose()
 
     def __str__(self) -> str:
         if self._is_sqlite:
@@ -116,7 +172,15 @@ def _sqlite_url(file: str) -> URL:
     return URL.create("sqlite", database=str(path))
 
 
-def _configure_sqlite(connection: Any, record: object) -> None:
+def _configure_sqlite(connection: Any, cache_megabytes: int) -> None:
     connection.isolation_level = None  # `writing` begins its own transactions.
-    for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON"):
+    for pragma in (
+        "journal_mode=WAL",
+        "synchronous=NORMAL",
+        "foreign_keys=ON",
+        "temp_store=MEMORY",
+        f"cache_size={-1024 * cache_megabytes}",
+        "wal_autocheckpoint=16000",
+        f"journal_size_limit={128 << 20}",
+    ):
         connection.execute(f"PRAGMA {pragma}")

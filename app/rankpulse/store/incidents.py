@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, bindparam, func, insert, select, update
 
 from rankpulse.diagnosis.verdict import SEVERITIES, Verdict
 from rankpulse.store.database import document
@@ -60,6 +60,9 @@ class Filter(NamedTuple):
 
 _OPEN = incidents.c.resolved_at.is_(None) & incidents.c.ended_at.is_(None)
 _BRIEF = [column for column in incidents.c if column.name not in ("timeline", "picture")]
+_STANDING = select(*(column for column in _BRIEF if column.name != "outputs")).where(
+    incidents.c.world_id == bindparam("world"), incidents.c.resolved_at.is_(None)
+)
 
 
 def topic_of(verdict: Verdict) -> str:
@@ -89,12 +92,8 @@ def get(connection: Connection, incident_id: int) -> IncidentRecord | None:
 
 def open_in_world(connection: Connection, world_id: int) -> dict[str, Incident]:
     """With their verdicts as the rules gave them, so without the job's output."""
-    query = select(*(column for column in _BRIEF if column.name != "outputs")).where(
-        incidents.c.world_id == world_id, incidents.c.resolved_at.is_(None)
-    )
-    found = (
-        msgspec.convert(_fields(row), Incident) for row in connection.execute(query).mappings()
-    )
+    rows = connection.execute(_STANDING, {"world": world_id}).mappings()
+    found = (msgspec.convert(_fields(row), Incident) for row in rows)
     return {topic_of(incident): incident for incident in found}
 
 

@@ -43,7 +43,7 @@ class Filter(NamedTuple):
 
 
 def _load(connection: Connection, query: Any) -> list[Job]:
-    rows = connection.execute(query).mappings()
+    rows = connection.execute(query.with_only_columns(*jobs.c[Job.__struct_fields__])).mappings()
     return [Job(**{**row, "labels": msgspec.json.decode(row["labels"])}) for row in rows]
 
 

@@ -1,23 +1,21 @@
-"""Step metrics: each rank's own records, and their summary across ranks."""
+"""Step metrics, as charts and tables need them."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from sqlalchemy import BigInteger, Connection, case, cast, func, literal_column, select, tuple_
 
-from rankpulse.protocol import Step
-from rankpulse.store import summaries
-from rankpulse.store.database import document, upsert
-from rankpulse.store.schema import metrics, ranks, steps
+from rankpulse.store import steps
+from rankpulse.store.schema import metrics
 
 SUMMARY_FIELDS = (
     "name",
     "step",
     "low",
     "mean",
+    "median",
     "high",
     "low_rank",
     "high_rank",
@@ -29,14 +27,6 @@ MAX_POINTS = 600
 MAX_SERIES = 64
 _MAX_OUTLIERS = 150
 _RANK_RECORDS = 2000
-_STEPS_PER_QUERY = 5000
-
-
-class Record(NamedTuple):
-    world_id: int
-    rank_id: int
-    rank: int
-    step: Step
 
 
 class Outlier(msgspec.Struct):
@@ -59,53 +49,6 @@ class Series(msgspec.Struct):
     nan: list[int] = []
     infinite: list[int] = []
     outliers: list[Outlier] = []
-
-
-def store(connection: Connection, records: list[Record]) -> None:
-    unique = {(record.rank_id, record.step.index): record for record in records}
-    if not unique:
-        return
-    rows = [
-        {
-            "rank_id": rank_id,
-            "position": index,
-            "step": step.step,
-            "metrics": document(step.metrics),
-        }
-        for (rank_id, index), (_, _, _, step) in unique.items()
-    ]
-    new = upsert(connection, steps).on_conflict_do_nothing()
-    values: dict[tuple[int, str], dict[int, list[tuple[int, float | str]]]] = defaultdict(dict)
-    for key in connection.execute(new.returning(steps.c.rank_id, steps.c.position), rows):
-        world_id, _, rank, step = unique[key.rank_id, key.position]
-        for name, value in step.metrics.items():
-            values[world_id, name].setdefault(step.step, []).append((rank, value))
-    merged = []
-    for (world_id, name), by_step in values.items():
-        known = _summaries(connection, world_id, name, list(by_step))
-        merged += [
-            {"world_id": world_id, "name": name, "step": n, **summaries.add(known.get(n), added)}
-            for n, added in by_step.items()
-        ]
-    if merged:
-        statement, keys = upsert(connection, metrics), ["world_id", "name", "step"]
-        replacement = {name: statement.excluded[name] for name in merged[0] if name not in keys}
-        connection.execute(
-            statement.on_conflict_do_update(index_elements=keys, set_=replacement), merged
-        )
-
-
-def _summaries(
-    connection: Connection, world_id: int, name: str, numbers: list[int]
-) -> dict[int, summaries.Summary]:
-    query = select(metrics).where(metrics.c.world_id == world_id, metrics.c.name == name)
-    return {
-        row["step"]: dict(row)
-        for first in range(0, len(numbers), _STEPS_PER_QUERY)
-        for row in connection.execute(
-            query.where(metrics.c.step.in_(numbers[first : first + _STEPS_PER_QUERY]))
-        ).mappings()
-    }
 
 
 def series(connection: Connection, world_id: int) -> list[Series]:
@@ -158,18 +101,12 @@ def _series(connection: Connection, world_id: int, name: str) -> Series:
 
 
 def series_of_rank(connection: Connection, world_id: int, rank: int) -> list[Series]:
-    latest = connection.execute(
-        select(steps.c.step, steps.c.metrics)
-        .join(ranks)
-        .where(ranks.c.world_id == world_id, ranks.c.rank == rank)
-        .order_by(steps.c.position.desc())
-        .limit(_RANK_RECORDS)
-    )
     found: dict[str, Series] = {}
-    for step, values in sorted(latest, key=lambda row: row.step):
-        for name, value in msgspec.json.decode(values).items():
+    latest = steps.latest(connection, world_id, rank, _RANK_RECORDS)
+    for record in sorted(latest, key=lambda each: each.step):
+        for name, value in record.metrics.items():
             one = found.setdefault(name, Series(name))
-            one.step.append(step)
+            one.step.append(record.step)
             one.mean.append(None if isinstance(value, str) else value)
             one.nan.append(int(value == "NaN"))
             one.infinite.append(int(value in ("Infinity", "-Infinity")))
@@ -187,14 +124,3 @@ def summaries_after(
     query = query if name is None else query.where(column.name == name)
     found = connection.execute(query.order_by(column.name, column.step).limit(limit))
     return [(*row[:3], row.mean if row.finite else None, *row[4:]) for row in found]
-
-
-def of_rank(connection: Connection, world_id: int, rank: int, after: int, limit: int) -> list[Step]:
-    found = connection.execute(
-        select(steps)
-        .join(ranks)
-        .where(ranks.c.world_id == world_id, ranks.c.rank == rank, steps.c.position > after)
-        .order_by(steps.c.position)
-        .limit(limit)
-    )
-    return [Step(row.position, row.step, msgspec.json.decode(row.metrics)) for row in found]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import msgspec
 from sqlalchemy import Connection, select
 
-from rankpulse.diagnosis.readings import Group, Identity, State, Thread
+from rankpulse.diagnosis.readings import Group, Identity, State
 from rankpulse.diagnosis.snapshot import Rank
+from rankpulse.store import bulk, stacks
 from rankpulse.store.schema import groups, ranks
 
 
@@ -25,18 +26,27 @@ def after(
     if among is not None:  # There can be more of them than a query may have parameters.
         present = set(connection.scalars(select(ranks.c.rank).where(*chosen)))
         chosen.append(ranks.c.rank.in_(sorted(present.intersection(among))[:limit]))
+    rows = connection.execute(
+        select(ranks).where(*chosen).order_by(ranks.c.rank).limit(limit)
+    ).all()
+    threads = stacks.resolve(connection, world_id, [row.stacks for row in rows])
     return [
         Rank(
             msgspec.json.decode(row.identity, type=Identity),
             msgspec.json.decode(row.state, type=State),
             row.seen_at,
-            msgspec.json.decode(row.stacks, type=list[Thread]),
+            its_threads,
             row.stacks_at,
         )
-        for row in connection.execute(
-            select(ranks).where(*chosen).order_by(ranks.c.rank).limit(limit)
-        )
+        for row, its_threads in zip(rows, threads, strict=True)
     ]
+
+
+def hosts(connection: Connection, world_id: int) -> list[tuple[int, str]]:
+    quote = "json_quote" if connection.dialect.name == "sqlite" else "to_json"
+    pairs = f"SELECT {{join}}('[' || rank || ',' || {quote}(host) || ']', ',') FROM ranks"
+    found = bulk.gather(connection, f"{pairs} WHERE world_id = {world_id:d}")
+    return sorted(msgspec.json.decode(found, type=list[tuple[int, str]]))
 
 
 def groups_after(connection: Connection, world_id: int, last: str, limit: int) -> list[Group]:

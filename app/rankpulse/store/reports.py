@@ -2,128 +2,151 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, Double, Text, bindparam, case, func, select, update
+from sqlalchemy import Connection
 
+from rankpulse.diagnosis.readings import Group
 from rankpulse.protocol import Receipt, Report
-from rankpulse.store import metrics, placement
-from rankpulse.store.database import document, upsert
-from rankpulse.store.schema import groups, ranks, worlds
+from rankpulse.store import bulk, seats, stacks, steps
+from rankpulse.store.database import document
+from rankpulse.store.seats import Arrival, Seat
+
+__all__ = ["Arrival", "Orders", "Stored", "store"]
+# A clock that has been through SQLite's text has 15 digits.
+_SAME_CLOCK = 1 + 1e-14
 
 
-class Arrival(NamedTuple):
-    report: Report
-    taken_at: float  # By the server's clock.
-    listening_since: float
+class Orders(msgspec.Struct, array_like=True):
+    """What a world asks of its ranks."""
 
-
-class _Seat(NamedTuple):
-    rank_id: int
     world_id: int
-    rank: int
-    wants_operations: bool = False
-    wants_stacks: bool = False
+    revision: int
+    interval: float
+    stacks_asked_at: float
+    wants_operations: int
 
 
-_UPDATE_RANK = (
-    update(ranks)
-    .where(ranks.c.process == bindparam("reporter"), ranks.c.clock < bindparam("new_clock"))
-    .values(
-        clock=bindparam("new_clock"),
-        seen_at=bindparam("taken_at"),
-        state=bindparam("new_state"),
-        identity=func.coalesce(bindparam("new_identity", type_=Text), ranks.c.identity),
-        stacks=func.coalesce(bindparam("new_stacks", type_=Text), ranks.c.stacks),
-        stacks_at=func.coalesce(bindparam("new_stacks_at", type_=Double), ranks.c.stacks_at),
-    )
-)
+class Stored(NamedTuple):
+    receipts: list[Receipt]
+    orders: list[Orders | None]  # Of each report's world.
 
 
-def store(connection: Connection, arrivals: list[Arrival]) -> list[Receipt]:
-    seats = _seats(connection, {arrival.report.process for arrival in arrivals})
-    receipts, rows, steps = [], [], []
-    definitions: dict[tuple[int, str], str] = {}
-    heard: dict[int, float] = {}
-    for report, taken_at, listening_since in arrivals:
-        receipt = Receipt(report.process, report.clock, wants=[])
-        receipts.append(receipt)
-        identity, seat = report.identity, seats.get(report.process)
-        if seat is None and identity is None:
-            receipt.wants.append("identity")
-            continue
-        bare = identity and msgspec.structs.replace(identity, groups=[])
-        if seat is None and bare:
-            running_for = max(0, report.clock - (report.started or report.clock))
-            placed = placement.place(
-                connection, report.process, bare, taken_at - running_for, taken_at, listening_since
-            )
-            if placed:
-                seat = seats[report.process] = _Seat(*placed, bare.rank)
-        if seat is None:
-            continue
-        if seat.wants_operations:
-            receipt.wants.append("operations")
-        if seat.wants_stacks and report.stacks is None:
-            receipt.wants.append("stacks")
-        for group in identity.groups if identity else ():
-            definitions[seat.world_id, group.key] = document(group)
-        rows.append(_row(report, bare, taken_at))
-        steps += [
-            metrics.Record(seat.world_id, seat.rank_id, seat.rank, step) for step in report.steps
+_ORDERS = """
+WITH v(id) AS ({rows})
+SELECT {join}('[' || worlds.id || ',' || revision || ',' || report_interval || ','
+    || stacks_asked_at || ',' || CAST(wants_operations AS INTEGER) || ']', ',')
+FROM v CROSS JOIN worlds WHERE worlds.id = v.id
+"""
+_SET_STATES = """
+WITH v(id, revision, clock, seen_at, state, steps_from, steps_through) AS ({rows})
+UPDATE ranks SET revision = v.revision, clock = v.clock, seen_at = v.seen_at, state = v.state,
+    steps_from = v.steps_from, steps_through = v.steps_through
+FROM v WHERE ranks.id = v.id
+"""
+_SET_STEPS = """
+WITH v(id, steps_from, steps_through) AS ({rows})
+UPDATE ranks SET steps_from = v.steps_from, steps_through = v.steps_through
+FROM v WHERE ranks.id = v.id
+"""
+_SET_IDENTITIES = """
+WITH v(id, revision, identity) AS ({rows})
+UPDATE ranks SET identity_revision = v.revision, identity = v.identity FROM v WHERE ranks.id = v.id
+"""
+_SET_STACKS = """
+WITH v(id, stacks, at) AS ({rows})
+UPDATE ranks SET stacks = v.stacks, stacks_at = v.at FROM v WHERE ranks.id = v.id
+"""
+_DEFINE_GROUPS = """
+WITH v(world_id, key, definition, revision) AS ({rows})
+INSERT INTO process_groups (world_id, key, definition, revision) SELECT * FROM v WHERE true
+ON CONFLICT (world_id, key) DO UPDATE
+SET definition = excluded.definition, revision = excluded.revision
+WHERE process_groups.definition != excluded.definition
+"""
+_HEARD = """
+WITH v(id, revision, at) AS ({rows})
+UPDATE worlds SET revision = v.revision, watched = true,
+    heard_at = CASE WHEN heard_at > v.at THEN heard_at ELSE v.at END
+FROM v WHERE worlds.id = v.id
+"""
+_orders = msgspec.json.Decoder(list[Orders]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+def store(connection: Connection, arrivals: list[Arrival]) -> Stored:
+    seated = seats.of(connection, arrivals)
+    world_ids = [(each,) for each in {seat.world_id for seat in seated.values()}]
+    orders = {o.world_id: o for o in _orders(bulk.gather(connection, _ORDERS, "int8", world_ids))}
+    changes = _Changes(connection, 1 + max((o.revision for o in orders.values()), default=0))
+    stored = Stored([], [])
+    for report, taken_at, _ in arrivals:
+        wants = []
+        if (seat := seated.get(report.process)) is None:
+            wants = [] if report.identity else ["identity"]
+            stored.orders.append(None)
+        else:
+            world = orders[seat.world_id]
+            if world.wants_operations:
+                wants.append("operations")
+            if seat.stacks_at < world.stacks_asked_at and report.stacks is None:
+                wants.append("stacks")
+            changes.add(seat, report, taken_at)
+            stored.orders.append(world)
+        stored.receipts.append(Receipt(report.process, report.clock, wants))
+    changes.write()
+    return stored
+
+
+class _Changes:
+    """Each row that it writes gets `revision`, by which the monitor finds what is new."""
+
+    def __init__(self, connection: Connection, revision: int) -> None:
+        self._connection, self._revision = connection, revision
+        self._steps = steps.Additions(connection)
+        self._states: dict[int, tuple[Seat, float, str]] = {}
+        self._late: dict[int, Seat] = {}
+        self._identities: dict[int, tuple[int, int, str]] = {}
+        self._stacks: dict[int, tuple[int, str, float]] = {}
+        self._threads: dict[tuple[int, str], bytes] = {}
+        self._groups: dict[tuple[int, str], Group] = {}
+        self._heard: dict[int, float] = {}
+
+    def add(self, seat: Seat, report: Report, taken_at: float) -> None:
+        rank_id, world_id, identity = seat.rank_id, seat.world_id, report.identity
+        if taken_at > self._heard.get(world_id, -1e18):
+            self._heard[world_id] = taken_at
+        if report.steps:
+            self._steps.add(seat, report.steps)
+        if report.clock <= seat.clock * _SAME_CLOCK:
+            self._late[rank_id] = seat
+            return
+        seat.clock = report.clock
+        self._states[rank_id] = seat, taken_at, _encode(report.state).decode()
+        if identity:
+            bare = document(msgspec.structs.replace(identity, groups=[]))
+            self._identities[rank_id] = rank_id, self._revision, bare
+            self._groups |= {(world_id, group.key): group for group in identity.groups}
+        if report.stacks is not None:
+            threads = _encode(report.stacks)
+            self._threads[world_id, name := stacks.name_of(threads)] = threads
+            self._stacks[rank_id] = rank_id, f'"{name}"', taken_at
+
+    def write(self) -> None:
+        connection, revision = self._connection, self._revision
+        states = [
+            (rank_id, revision, seat.clock, at, state, seat.steps_from, seat.steps_through)
+            for rank_id, (seat, at, state) in self._states.items()
         ]
-        heard[seat.world_id] = max(taken_at, heard.get(seat.world_id, 0))
-    if rows:
-        connection.execute(_UPDATE_RANK, rows)
-    _define_groups(connection, definitions)
-    metrics.store(connection, steps)
-    for world_id, heard_at in heard.items():
-        latest = case((worlds.c.heard_at > heard_at, worlds.c.heard_at), else_=heard_at)
-        connection.execute(
-            update(worlds).where(worlds.c.id == world_id).values(heard_at=latest, watched=True)
-        )
-    return receipts
-
-
-def _seats(connection: Connection, processes: set[str]) -> dict[str, _Seat]:
-    found = connection.execute(
-        select(
-            ranks.c.process,
-            ranks.c.id,
-            ranks.c.world_id,
-            ranks.c.rank,
-            worlds.c.wants_operations,
-            ranks.c.stacks_at < worlds.c.stacks_asked_at,
-        )
-        .join(worlds)
-        .where(ranks.c.process.in_(processes))
-    )
-    return {process: _Seat(*seat) for process, *seat in found}
-
-
-def _row(report: Report, identity: object, taken_at: float) -> dict[str, Any]:
-    return {
-        "reporter": report.process,
-        "new_clock": report.clock,
-        "taken_at": taken_at,
-        "new_state": document(report.state),
-        "new_identity": None if identity is None else document(identity),
-        "new_stacks": None if report.stacks is None else document(report.stacks),
-        "new_stacks_at": None if report.stacks is None else taken_at,
-    }
-
-
-def _define_groups(connection: Connection, definitions: dict[tuple[int, str], str]) -> None:
-    if definitions:
-        statement = upsert(connection, groups)
-        connection.execute(
-            statement.on_conflict_do_update(
-                index_elements=["world_id", "key"],
-                set_={"definition": statement.excluded.definition},
-            ),
-            [
-                {"world_id": world_id, "key": key, "definition": definition}
-                for (world_id, key), definition in definitions.items()
-            ],
-        )
+        late = [(seat.rank_id, seat.steps_from, seat.steps_through) for seat in self._late.values()]
+        groups = [(*key, document(group), revision) for key, group in self._groups.items()]
+        heard = [(world_id, revision, at) for world_id, at in self._heard.items()]
+        bulk.execute(connection, _SET_STATES, "int8 int8 float8 float8 text int8 int8", states)
+        bulk.execute(connection, _SET_STEPS, "int8 int8 int8", late)
+        bulk.execute(connection, _SET_IDENTITIES, "int8 int8 text", [*self._identities.values()])
+        bulk.execute(connection, _SET_STACKS, "int8 text float8", [*self._stacks.values()])
+        bulk.execute(connection, _DEFINE_GROUPS, "int8 text text int8", groups)
+        bulk.execute(connection, _HEARD, "int8 int8 float8", heard)
+        stacks.keep(connection, self._threads)
+        self._steps.write()

@@ -8,11 +8,13 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
     UniqueConstraint,
     false,
+    text,
 )
 
 metadata = MetaData(
@@ -32,6 +34,11 @@ def _parent(name: str, *, primary_key: bool = False) -> Column[int]:
     return Column(f"{name}_id", Id, reference, nullable=False, primary_key=primary_key)
 
 
+def _revision(name: str = "revision") -> Column[int]:
+    """A world's rises with each commit of its reports, and is stamped on the rows that changed."""
+    return Column(name, BigInteger, nullable=False, server_default="0")
+
+
 jobs = Table(
     "jobs",
     metadata,
@@ -49,6 +56,7 @@ jobs = Table(
     Column("scheduler_id", Text, nullable=False, server_default=""),
     Column("labels", Text, nullable=False, server_default="{}"),
     Column("muted_until", Double),
+    Column("kept", Boolean, nullable=False, server_default=false()),  # Retention passes it over.
     sqlite_autoincrement=True,
 )
 
@@ -69,6 +77,10 @@ worlds = Table(
     Column("watched", Boolean, nullable=False, index=True),
     Column("wants_operations", Boolean, nullable=False),
     Column("stacks_asked_at", Double, nullable=False, default=0),
+    _revision(),
+    Column("report_interval", Double, nullable=False, server_default="1"),
+    Column("refused_at", Double, nullable=False, server_default="0"),  # Its last 429.
+    Column("metric_names", Text, nullable=False, server_default="[]"),
     Column("history", Text, nullable=False),
     Column("role", Text, nullable=False, server_default=""),
     Index(None, "job_id"),
@@ -90,6 +102,10 @@ ranks = Table(
     Column("state", Text, nullable=False),
     Column("stacks", Text, nullable=False),
     Column("stacks_at", Double, nullable=False, default=0),
+    _revision(),
+    _revision("identity_revision"),
+    Column("steps_from", BigInteger, nullable=False, server_default="0"),
+    Column("steps_through", BigInteger, nullable=False, server_default="-1"),
     UniqueConstraint("world_id", "rank"),
 )
 
@@ -103,15 +119,36 @@ groups = Table(
     _parent("world", primary_key=True),
     Column("key", Text, primary_key=True),
     Column("definition", Text, nullable=False),
+    _revision(),
 )
 
-steps = Table(
-    "steps",
+stacks = Table(
+    "stacks",
     metadata,
-    _parent("rank", primary_key=True),
-    Column("position", BigInteger, primary_key=True),
-    Column("step", BigInteger, nullable=False),
-    Column("metrics", Text, nullable=False),
+    _parent("world", primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("threads", Text, nullable=False),
+)
+
+step_blocks = Table(
+    "step_blocks",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _parent("world"),
+    Column("block", Integer, nullable=False),
+    Column("low", BigInteger, nullable=False),  # The range of its records' indexes.
+    Column("high", BigInteger, nullable=False),
+    Column("at", Double, index=True),  # Null for one that stays as long as its job.
+    Column("summed", Boolean, nullable=False),
+    Column("records", LargeBinary, nullable=False),
+    Index("ix_step_blocks_of_ranks", "world_id", "block", "high", "low"),
+    Index(
+        "ix_step_blocks_waiting",
+        "world_id",
+        "id",
+        sqlite_where=text("summed = 0"),
+        postgresql_where=text("NOT summed"),
+    ),
 )
 
 # Each metric's values across ranks, so that a chart's cost does not grow with the job's size.
@@ -132,7 +169,27 @@ metrics = Table(
     Column("finite", Integer, nullable=False),
     Column("nan", Integer, nullable=False),
     Column("infinite", Integer, nullable=False),
+    Column("median", Double),
     sqlite_with_rowid=False,
+)
+
+# The values so far of a step that some ranks have yet to report, for its median.
+partial_metrics = Table(
+    "partial_metrics",
+    metadata,
+    _parent("world", primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("step", BigInteger, primary_key=True),
+    Column("at", Double, nullable=False, index=True),
+    Column("numbers", LargeBinary, nullable=False),
+)
+
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("alive_at", Double, nullable=False),
+    Column("listening_since", Double, nullable=False),
 )
 
 # No foreign keys: an incident outlives its job.

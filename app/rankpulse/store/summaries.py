@@ -2,43 +2,82 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
-Summary = dict[str, Any]
+import msgspec
 
 # Postgres raises on overflow and underflow, so means stay far from both. Records are exact.
 _LARGEST, _SMALLEST = 1e150, 1e-150
 _OUTLIER_AMONG, _OUTLIER_BY = 4, 0.15
-_EXTREMES = ("low", "second_low", "low_rank", "high", "second_high", "high_rank")
 
 
-def add(before: Summary | None, values: list[tuple[int, float | str]]) -> Summary:
-    """`values` holds ranks and their values. Text stands for a value that is not finite."""
-    old = before or {**dict.fromkeys(_EXTREMES), "mean": 0.0, "finite": 0, "nan": 0, "infinite": 0}
-    finite = [(value, rank) for rank, value in values if not isinstance(value, str)]
-    count, nan = old["finite"] + len(finite), sum(value == "NaN" for _, value in values)
-    total = old["mean"] * old["finite"] + sum(min(max(v, -_LARGEST), _LARGEST) for v, _ in finite)
-    new = {
-        "mean": total / count if abs(total) > _SMALLEST else 0.0,
-        "finite": count,
-        "nan": old["nan"] + nan,
-        "infinite": old["infinite"] + len(values) - len(finite) - nan,
-    }
-    for side in ("low", "high"):
-        known = [(old[side], old[f"{side}_rank"]), (old[f"second_{side}"], None)]
-        ordered = [each for each in known if each[0] is not None] + finite
-        ordered.sort(key=lambda each: each[0], reverse=side == "high")
-        first, second, *_ = [*ordered, (None, None), (None, None)]
-        new |= {side: first[0], f"{side}_rank": first[1], f"second_{side}": second[0]}
-    for side in ("low", "high"):
-        new[f"band_{side}"] = new[f"second_{side}" if _is_outlier(new, side) else side]
-    return new
+class Summary(msgspec.Struct, gc=False):
+    low: float | None = None
+    second_low: float | None = None
+    band_low: float | None = None
+    high: float | None = None
+    second_high: float | None = None
+    band_high: float | None = None
+    low_rank: int | None = None
+    high_rank: int | None = None
+    median: float | None = None
+    mean: float = 0.0
+    finite: int = 0
+    nan: int = 0
+    infinite: int = 0
 
+    @property
+    def count(self) -> int:
+        return self.finite + self.nan + self.infinite
 
-def _is_outlier(summary: Summary, side: str) -> bool:
-    """Further from the next rank than all the rest are from each other, and not by a trifle."""
-    if summary["finite"] < _OUTLIER_AMONG:
-        return False
-    second = summary[f"second_{side}"]
-    rest = abs(second - summary["high" if side == "low" else "low"])
-    return bool(abs(summary[side] - second) > max(2 * rest, _OUTLIER_BY * abs(second)))
+    def add(self, ranks: Sequence[int], values: Sequence[Any], earlier: list[float]) -> list[float]:
+        """Text stands for a value that is not finite.
+
+        `earlier` holds the finite values so far, if they are still known. Returns them all.
+        """
+        if str in set(map(type, values)):
+            nan = values.count("NaN")
+            finite = [pair for pair in zip(ranks, values, strict=True) if type(pair[1]) is not str]
+            self.nan += nan
+            self.infinite += len(values) - len(finite) - nan
+            if not finite:
+                return earlier
+            ranks, values = zip(*finite, strict=True)
+        ordered = sorted(values)
+        extremes = [x for x in (self.low, self.high) if x is not None]
+        is_whole = len(earlier := earlier or extremes[: self.finite]) == self.finite
+        if self.low is None or ordered[0] < self.low:
+            self.low_rank = ranks[values.index(ordered[0])]
+        if self.high is None or ordered[-1] > self.high:
+            self.high_rank = ranks[values.index(ordered[-1])]
+        lows = sorted([x for x in (self.low, self.second_low) if x is not None] + ordered[:2])
+        highs = sorted([x for x in (self.high, self.second_high) if x is not None] + ordered[-2:])
+        self.low, self.high = lows[0], highs[-1]
+        if len(lows) > 1:
+            self.second_low, self.second_high = lows[1], highs[-2]
+        self._average(ordered)
+        self.band_low = self._band(lows, self.high)
+        self.band_high = self._band(highs[::-1], self.low)
+        if not is_whole:
+            return []
+        ordered = sorted(earlier + ordered) if earlier else ordered
+        below, above = ordered[(len(ordered) - 1) // 2], ordered[len(ordered) // 2]
+        self.median = below if below == above else below / 2 + above / 2
+        return ordered
+
+    def _average(self, ordered: list[float]) -> None:
+        if max(-ordered[0], ordered[-1]) > _LARGEST:
+            ordered = [min(max(value, -_LARGEST), _LARGEST) for value in ordered]
+        total = self.mean * self.finite + math.fsum(ordered)
+        self.finite += len(ordered)
+        self.mean = total / self.finite if abs(total) > _SMALLEST else 0.0
+
+    def _band(self, outermost: list[float], opposite: float) -> float:
+        """Leaves out a value further from the next than the rest are apart, if not by a trifle."""
+        if self.finite < _OUTLIER_AMONG:
+            return outermost[0]
+        first, second = outermost[:2]
+        apart = abs(first - second) > max(2 * abs(second - opposite), _OUTLIER_BY * abs(second))
+        return second if apart else first

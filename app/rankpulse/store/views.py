@@ -9,9 +9,17 @@ from sqlalchemy import Connection, select, update
 
 from rankpulse.agent.ranges import as_ranges
 from rankpulse.diagnosis.readings import Group, Identity, State, Thread
-from rankpulse.store.database import document, upsert
+from rankpulse.store import bulk, stacks
+from rankpulse.store.database import document
+from rankpulse.store.ranks import hosts
 from rankpulse.store.schema import groups, ranks, views, worlds
 from rankpulse.views.view import View
+
+_SAVE = """
+WITH v(world_id, view) AS ({rows})
+INSERT INTO views (world_id, view) SELECT * FROM v WHERE world_id IN (SELECT id FROM worlds)
+ON CONFLICT (world_id) DO UPDATE SET view = excluded.view
+"""
 
 
 class RankRecord(msgspec.Struct):
@@ -36,11 +44,7 @@ def load(connection: Connection, world_id: int) -> View | None:
 
 
 def save(connection: Connection, world_id: int, view: View) -> None:
-    statement = upsert(connection, views).values(world_id=world_id, view=document(view))
-    replacement = {"view": statement.excluded.view}
-    connection.execute(
-        statement.on_conflict_do_update(index_elements=["world_id"], set_=replacement)
-    )
+    bulk.execute(connection, _SAVE, "int8 text", [(world_id, document(view))])
 
 
 def ask_for_stacks(connection: Connection, world_id: int, now: float) -> None:
@@ -56,7 +60,7 @@ def rank(connection: Connection, world_id: int, number: int) -> RankRecord | Non
     keys = [group.key for group in state.groups]
     found = _groups(connection, world_id, keys)
     identity.groups = sorted(found, key=lambda group: keys.index(group.key))
-    threads = msgspec.json.decode(row.stacks, type=list[Thread])
+    (threads,) = stacks.resolve(connection, world_id, [row.stacks])
     return RankRecord(identity, state, threads, row.seen_at, row.stacks_at)
 
 
@@ -73,8 +77,7 @@ def arrangement(connection: Connection, world_id: int, by: str) -> Arrangement |
         return None
     blocks: dict[str, list[int]] = defaultdict(list)
     if by == "host":
-        hosts = select(ranks.c.host, ranks.c.rank).where(ranks.c.world_id == world_id)
-        for host, number in connection.execute(hosts.order_by(ranks.c.rank)):
+        for number, host in hosts(connection, world_id):
             blocks[host].append(number)
     else:
         placed: set[int] = set()

@@ -1,22 +1,18 @@
-"""Loads a world as a snapshot, and saves what its diagnosis found."""
+"""Finds worlds, and saves what their diagnosis found."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from rankpulse.diagnosis.engine import Diagnosis
-from rankpulse.diagnosis.readings import Group, Identity, State, Thread
-from rankpulse.diagnosis.snapshot import History, Rank, World
+from rankpulse.diagnosis.readings import State
+from rankpulse.store import bulk
 from rankpulse.store.database import document
-from rankpulse.store.schema import groups, jobs, ranks, worlds
+from rankpulse.store.schema import jobs, worlds
 
-_identity = msgspec.json.Decoder(Identity).decode
-_state = msgspec.json.Decoder(State).decode
-_threads = msgspec.json.Decoder(list[Thread]).decode
-_group = msgspec.json.Decoder(Group).decode
 # Of an attempt's worlds, the first state found here is the job's.
 _PRECEDENCE = ("running", "failed", "lost", "cancelled", "finished")
 
@@ -30,21 +26,73 @@ class WorldRow(NamedTuple):
     heard_at: float
     history: str
     stacks_asked_at: float
+    revision: int
+    report_interval: float
+    refused_at: float
     superseded: bool
 
 
-def _rows(connection: Connection, condition: Any) -> list[WorldRow]:
-    columns = [worlds.c[name] for name in WorldRow._fields[:-1]]
-    query = select(*columns, worlds.c.attempt < jobs.c.attempt).join(jobs).where(condition)
-    return [WorldRow._make(row) for row in connection.execute(query.order_by(worlds.c.id))]
+class Listed(msgspec.Struct, array_like=True):
+    id: int
+    job_id: int
+    size: int
+    state: str
+
+
+# Built once: the monitor runs these hundreds of times a second.
+_ROWS = (
+    select(*worlds.c[WorldRow._fields[:-1]], worlds.c.attempt < jobs.c.attempt)
+    .join(jobs)
+    .order_by(worlds.c.id)
+)
+_ONE = _ROWS.where(worlds.c.id == bindparam("world"))
+_LISTING = """
+SELECT {join}('[' || id || ',' || job_id || ',' || size || ',"' || state || '"]', ',')
+FROM worlds WHERE watched = true
+"""
+_SAVE = (
+    update(worlds)
+    # The history tells whether another replica has saved a diagnosis since we read ours.
+    .where(worlds.c.id == bindparam("world"), worlds.c.history == bindparam("earlier"))
+    .values(watched=worlds.c.revision > bindparam("rest_at"))
+)
+_ATTEMPT = (
+    select(worlds)
+    .join(jobs)
+    .where(jobs.c.id == bindparam("job"), worlds.c.attempt == jobs.c.attempt)
+)
+_SAVE_JOB = update(jobs).where(jobs.c.id == bindparam("job"))
+_REFUSED = """
+WITH v(id, at) AS ({rows}) UPDATE worlds SET refused_at = v.at FROM v WHERE worlds.id = v.id
+"""
+
+
+def get(connection: Connection, world_id: int) -> WorldRow | None:
+    row = connection.execute(_ONE, {"world": world_id}).first()
+    return WorldRow._make(row) if row else None
 
 
 def watched(connection: Connection) -> list[WorldRow]:
-    return _rows(connection, worlds.c.watched)
+    return [WorldRow._make(row) for row in connection.execute(_ROWS.where(worlds.c.watched))]
+
+
+def listing(connection: Connection) -> list[Listed]:
+    """The watched worlds, in brief."""
+    found = msgspec.json.decode(bulk.gather(connection, _LISTING), type=list[Listed])
+    return sorted(found, key=lambda each: each.id)
 
 
 def of_job(connection: Connection, job_id: int) -> list[WorldRow]:
-    return _rows(connection, worlds.c.job_id == job_id)
+    found = connection.execute(_ROWS.where(worlds.c.job_id == job_id))
+    return [WorldRow._make(row) for row in found]
+
+
+def heard_since(connection: Connection, since: float) -> list[int]:
+    return list(connection.scalars(select(worlds.c.id).where(worlds.c.heard_at >= since)))
+
+
+def note_refusals(connection: Connection, refused_at: dict[int, float]) -> None:
+    bulk.execute(connection, _REFUSED, "int8 float8", list(refused_at.items()))
 
 
 def current(rows: list[WorldRow]) -> WorldRow:
@@ -52,65 +100,31 @@ def current(rows: list[WorldRow]) -> WorldRow:
     return max(rows, key=lambda row: (row.attempt, row.state == "running", row.size, row.id))
 
 
-def snapshot(connection: Connection, row: WorldRow) -> World:
-    found = connection.execute(
-        select(
-            ranks.c.rank,
-            ranks.c.identity,
-            ranks.c.state,
-            ranks.c.seen_at,
-            ranks.c.stacks,
-            ranks.c.stacks_at,
-        )
-        .where(ranks.c.world_id == row.id)
-        .order_by(ranks.c.rank)
-    )
-    stacks: dict[str, list[Thread]] = {}  # Most ranks of a stopped job have the same ones.
-    members = {}
-    for number, identity, state, seen_at, threads, stacks_at in found:
-        if threads not in stacks:
-            stacks[threads] = _threads(threads)
-        members[number] = Rank(
-            _identity(identity), _state(state), seen_at, stacks[threads], stacks_at
-        )
-    definitions = connection.scalars(select(groups.c.definition).where(groups.c.world_id == row.id))
-    return World(
-        size=row.size,
-        ranks=members,
-        groups={group.key: group for group in map(_group, definitions)},
-        history=msgspec.json.decode(row.history, type=History),
-        stacks_asked_at=row.stacks_asked_at,
-    )
-
-
-def save(connection: Connection, row: WorldRow, found: Diagnosis, rest: bool) -> None:
-    """With `rest`, the world is left alone until a new report comes."""
+def save(
+    connection: Connection, row: WorldRow, found: Diagnosis, interval: float, rest: bool
+) -> bool:
+    """Return whether `row` was still current. With `rest`, only a new report wakes the world."""
     stepping = [rank.state for rank in found.world.ranks.values() if rank.state.step is not None]
     furthest = max(stepping, key=lambda state: state.step or 0, default=State())
-    connection.execute(
-        update(worlds)
-        .where(worlds.c.id == row.id)
-        .values(
-            state=found.state,
-            step=furthest.step,
-            step_time=furthest.step_time,
-            history=document(found.history),
-            wants_operations=found.wants_operations,
-            watched=worlds.c.heard_at > row.heard_at if rest else True,
-        )
-    )
-    attempt = connection.execute(
-        select(worlds).join(jobs).where(jobs.c.id == row.job_id, worlds.c.attempt == jobs.c.attempt)
-    ).all()
+    values = {
+        "state": found.state,
+        "step": furthest.step,
+        "step_time": furthest.step_time,
+        "history": document(found.history),
+        "wants_operations": found.wants_operations,
+        "report_interval": interval,
+    }
+    keys = {"world": row.id, "earlier": row.history, "rest_at": row.revision if rest else -1}
+    if not connection.execute(_SAVE, values | keys).rowcount:
+        return False
+    attempt = connection.execute(_ATTEMPT, {"job": row.job_id}).all()
     leader = max(attempt, key=lambda each: (each.step is not None, each.heard_at))
-    connection.execute(
-        update(jobs)
-        .where(jobs.c.id == row.job_id)
-        .values(
-            state=min((each.state for each in attempt), key=_PRECEDENCE.index),
-            world_size=max(each.size for each in attempt),
-            step=leader.step,
-            step_time=leader.step_time,
-            heard_at=max(each.heard_at for each in attempt),
-        )
-    )
+    summed_up = {
+        "state": min((each.state for each in attempt), key=_PRECEDENCE.index),
+        "world_size": max(each.size for each in attempt),
+        "step": leader.step,
+        "step_time": leader.step_time,
+        "heard_at": max(each.heard_at for each in attempt),
+    }
+    connection.execute(_SAVE_JOB, summed_up | {"job": row.job_id})
+    return True

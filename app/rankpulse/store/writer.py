@@ -1,22 +1,44 @@
-"""Commits the reports of many requests in one transaction, and answers each after the commit."""
+"""Commits the reports of many requests in one transaction, and answers each after the commit.
+
+Each world has a lane, and lanes take turns, so that one job's flood holds up only that job.
+"""
 
 from __future__ import annotations
 
-import queue
+import asyncio
 import threading
-from concurrent.futures import Future
-
-from sqlalchemy.exc import OperationalError
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
 from rankpulse.protocol import Receipt
-from rankpulse.store import reports
-from rankpulse.store.database import Database
+from rankpulse.store import reports, worlds
+from rankpulse.store.database import UNAVAILABLE, Database
 from rankpulse.store.reports import Arrival
 
-MAX_QUEUED_REQUESTS = 2048
-_REPORTS_PER_COMMIT = 2000
+MAX_LANE_BYTES, MAX_QUEUED_BYTES = 8 << 20, 32 << 20
+# Well within the 5 s after which an agent gives up on a request.
+MAX_WAIT_SECONDS = 2.0
+NEWCOMERS = 0  # The lane of processes whose world is not known yet.
+_BYTES_PER_COMMIT = 1 << 20
+_MAX_SENDERS = 1 << 18
 
-_Request = tuple[list[Arrival], Future[list[Receipt]]]
+Answer = tuple[list[Receipt], float]  # With the interval at which to report.
+
+
+class _Request(NamedTuple):
+    arrivals: list[Arrival]
+    size: int
+    queued_at: float
+    done: asyncio.Future[Answer]
+
+
+class _Lane:
+    def __init__(self) -> None:
+        self.requests: deque[_Request] = deque()
+        self.size = 0
 
 
 class Overloaded(Exception):
@@ -24,55 +46,118 @@ class Overloaded(Exception):
 
 
 class Writer:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self.stored = self.refused = 0
-        self._queue: queue.Queue[_Request | None] = queue.Queue(MAX_QUEUED_REQUESTS)
+    def __init__(self, database: Database, note_outage: Callable[[float], None]) -> None:
+        self._database, self._note_outage = database, note_outage
+        self.stored = self.refused = self.queued_bytes = 0
+        self._lanes: dict[int, _Lane] = {}
+        self._lane_of: dict[str, int] = {}
+        self._refused_worlds: dict[int, float] = {}
+        self._committing_since: float | None = None
+        self._changed = threading.Condition()
+        self._stopping = False
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
-
-    @property
-    def queued(self) -> int:
-        return self._queue.qsize()
 
     def start(self) -> None:
         self._thread.start()
 
     def stop(self) -> None:
-        self._queue.put(None)
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
         self._thread.join()
 
-    def submit(self, arrivals: list[Arrival]) -> Future[list[Receipt]]:
-        done: Future[list[Receipt]] = Future()
-        done.set_running_or_notify_cancel()  # A caller that hangs up cannot cancel the others.
-        try:
-            self._queue.put_nowait((arrivals, done))
-        except queue.Full:
+    def admit(self, sender: str, size: int) -> int:
+        """Return the lane of a request whose first report is from the process `sender`."""
+        key, now = self._lane_of.get(sender, NEWCOMERS), time.monotonic()
+        with self._changed:
+            lane = self._lanes.get(key)
+            stuck = now - (self._committing_since or now) > MAX_WAIT_SECONDS
+            full = lane and (
+                lane.size + size > MAX_LANE_BYTES
+                or self.queued_bytes + size > MAX_QUEUED_BYTES
+                or now - lane.requests[0].queued_at > MAX_WAIT_SECONDS
+            )
+            if not (stuck or full or self.queued_bytes > 2 * MAX_QUEUED_BYTES):
+                return key
             self.refused += 1
-            raise Overloaded from None
+            # Those whom we turn away must not be taken for silent.
+            if stuck or key == NEWCOMERS:
+                self._note_outage(time.time())
+            else:
+                self._refused_worlds[key] = time.time()
+        raise Overloaded
+
+    def submit(self, key: int, arrivals: list[Arrival], size: int) -> asyncio.Future[Answer]:
+        done: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        with self._changed:
+            lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
+            lane.requests.append(_Request(arrivals, size, time.monotonic(), done))
+            lane.size += size
+            self.queued_bytes += size
+            self._changed.notify()
         return done
 
     def _run(self) -> None:
-        while request := self._queue.get():
-            batch, size = [request], len(request[0])
-            while size < _REPORTS_PER_COMMIT and not self._queue.empty():
-                if (request := self._queue.get()) is None:
-                    return self._commit(batch)
-                batch.append(request)
-                size += len(request[0])
-            self._commit(batch)
-        return None
+        while batch := self._next_batch():
+            self._committing_since = time.monotonic()
+            outcomes = self._commit(batch)
+            self._committing_since = None
+            by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Request, Answer | Exception]]] = {}
+            for request, outcome in zip(batch, outcomes, strict=True):
+                by_loop.setdefault(request.done.get_loop(), []).append((request, outcome))
+            for loop, answered in by_loop.items():
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(_answer, answered)
 
-    def _commit(self, batch: list[_Request]) -> None:
+    def _next_batch(self) -> list[_Request]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._lanes or self._stopping)
+            batch, size = [], 0
+            while self._lanes and size < _BYTES_PER_COMMIT:
+                lane = self._lanes.pop(key := next(iter(self._lanes)))
+                batch.append(lane.requests.popleft())
+                size += batch[-1].size
+                lane.size -= batch[-1].size
+                if lane.requests:
+                    self._lanes[key] = lane
+            self.queued_bytes -= size
+            return batch
+
+    def _commit(self, batch: list[_Request]) -> list[Answer | Exception]:
         try:
             with self._database.writing() as connection:
-                receipts = iter(reports.store(connection, [a for each, _ in batch for a in each]))
+                stored = reports.store(connection, [a for each in batch for a in each.arrivals])
+                worlds.note_refusals(connection, self._take_refusals())
         except Exception as error:
-            for request in batch:
-                if len(batch) == 1 or isinstance(error, OperationalError):
-                    request[1].set_exception(error)
-                else:  # One request's fault must not fail those that it was batched with.
-                    self._commit([request])
-            return
-        for arrivals, done in batch:
-            self.stored += len(arrivals)
-            done.set_result([next(receipts) for _ in arrivals])
+            if len(batch) == 1 or isinstance(error, UNAVAILABLE):
+                return [error] * len(batch)
+            # One request's fault must not fail those that it was batched with.
+            return [outcome for request in batch for outcome in self._commit([request])]
+        if len(self._lane_of) > _MAX_SENDERS:
+            self._lane_of = {}
+        answers: list[Answer | Exception] = []
+        end = 0
+        for request in batch:
+            first, end = end, end + len(request.arrivals)
+            orders = [each for each in stored.orders[first:end] if each]
+            if orders:
+                self._lane_of[stored.receipts[first].process] = orders[0].world_id
+            interval = max([each.interval for each in orders], default=1.0)
+            answers.append((stored.receipts[first:end], interval))
+        self.stored += end
+        return answers
+
+    def _take_refusals(self) -> dict[int, float]:
+        with self._changed:
+            taken, self._refused_worlds = self._refused_worlds, {}
+        return taken
+
+
+def _answer(answered: list[tuple[_Request, Answer | Exception]]) -> None:
+    for request, outcome in answered:
+        if request.done.cancelled():  # Its caller has hung up.
+            continue
+        if isinstance(outcome, Exception):
+            request.done.set_exception(outcome)
+        else:
+            request.done.set_result(outcome)

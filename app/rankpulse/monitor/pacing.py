@@ -1,0 +1,48 @@
+"""How often each world reports. A server that is asked for too much slows its largest callers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from rankpulse.diagnosis.settings import Settings
+
+DEFAULT_REPORT_RATE = 6000.0
+LONGEST_INTERVAL = 30.0  # Agents accept none longer.
+_STEP = 0.5
+_CALM_SECONDS = 20.0
+
+
+def fair_share(sizes: list[int], report_rate: float) -> float:
+    """The reports a second that any one world may send, so that all send `report_rate`."""
+    left = report_rate
+    for place, size in enumerate(sorted(sizes)):
+        if size > (share := left / (len(sizes) - place)):
+            return share
+        left -= size
+    return math.inf
+
+
+def next_interval(
+    current: float, size: int, share: float, changed_at: float, refused_at: float, now: float
+) -> float:
+    """It doubles after a 429, and falls slowly, so that no rank still keeps a much longer one."""
+    due = max(1.0, _in_steps(size / share))
+    if refused_at > changed_at + current:
+        due = max(due, 2 * current)
+    elif due < current:
+        is_calm = now - max(changed_at, refused_at) > max(_CALM_SECONDS, 2 * current)
+        due = max(due, _in_steps(current * 0.6)) if is_calm else current
+    return min(due, LONGEST_INTERVAL)
+
+
+def allowing_for(settings: Settings, interval: float) -> Settings:
+    """A rank that was told to report less often is not silent for doing so."""
+    longer = 2.5 * (interval - 1)
+    return replace(
+        settings, silence=settings.silence + longer, job_silence=settings.job_silence + longer
+    )
+
+
+def _in_steps(seconds: float) -> float:
+    return math.ceil(seconds / _STEP) * _STEP

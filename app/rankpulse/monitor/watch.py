@@ -1,0 +1,91 @@
+"""One world under watch: diagnoses it, keeps its incidents, and draws its view."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankpulse.alerts.destination import Destination
+from rankpulse.diagnosis.engine import Diagnosis, diagnose
+from rankpulse.diagnosis.settings import Settings
+from rankpulse.diagnosis.verdict import Verdict
+from rankpulse.monitor import alerting, pacing
+from rankpulse.monitor.incidents import reconcile
+from rankpulse.store import incidents, replicas, views, worlds
+from rankpulse.store.database import Database
+from rankpulse.store.mirror import Mirror
+from rankpulse.views import view
+
+_DRAW_SECONDS = 0.9
+# After a world's end its last verdict may still be settling.
+_SETTLE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Post:
+    """What all of a server's watches share."""
+
+    database: Database
+    name: str
+    settings: Settings
+    destinations: Sequence[Destination]
+
+
+class Watch:
+    def __init__(self, post: Post) -> None:
+        self._post, self._mirror = post, Mirror()
+        self.due = 0.0
+        self.is_calm = False
+        self._paced_at = time.time()
+        self._drawn_gist: object = None
+        self._draw_at = 0.0
+        self._view: view.View | None = None
+
+    def check(self, row: worlds.WorldRow, listening_since: float, share: float, now: float) -> None:
+        """`share` is how many reports a second it may send."""
+        post, settings = self._post, pacing.allowing_for(self._post.settings, row.report_interval)
+        with post.database.reading() as connection:
+            world = self._mirror.snapshot(connection, row)
+            standing = incidents.open_in_world(connection, row.id)
+        failure = standing.get("failure")
+        world.standing = failure.verdict if failure else None
+        world.settings, world.listening_since = settings, max(listening_since, row.refused_at)
+        found = diagnose(world, now)
+        if failure and failure.aborted_at and found.state in ("cancelled", "finished"):
+            found.state = "failed"
+        rest = found.state != "running" and now - row.heard_at > settings.silence + _SETTLE_SECONDS
+        interval = pacing.next_interval(
+            row.report_interval, row.size, share, self._paced_at, row.refused_at, now
+        )
+        touched = []
+        with post.database.writing() as connection:
+            if not replicas.crew(connection).owns(post.name, row.job_id):
+                return
+            if not worlds.save(connection, row, found, interval, rest):
+                return
+            if standing or found.verdicts:
+                touched = reconcile(connection, row, found, now, rest)
+                alerting.queue(connection, post.destinations, touched, now)
+        if interval != row.report_interval:
+            self._paced_at = now
+        self.is_calm = not (found.waits.stops or found.failure) and len(world.alive) == row.size
+        failure = next((each for each in touched if each.is_failure and not each.resolved_at), None)
+        # After the commit, so that drawing never delays a verdict.
+        gist = found.state, failure and (failure.kind, failure.culprits)
+        if rest or gist != self._drawn_gist or time.monotonic() >= self._draw_at:
+            began, spent = time.monotonic(), time.thread_time()
+            self._draw(row, found, failure, now)
+            pause = max(_DRAW_SECONDS * interval, 20 * (time.thread_time() - spent))
+            self._drawn_gist, self._draw_at = gist, began + pause
+
+    def _draw(
+        self, row: worlds.WorldRow, found: Diagnosis, failure: Verdict | None, now: float
+    ) -> None:
+        database = self._post.database
+        if self._view is None:
+            with database.reading() as connection:
+                self._view = views.load(connection, row.id)
+        self._view = view.build(found, failure, self._view, now)
+        with database.writing() as connection:
+            views.save(connection, row.id, self._view)

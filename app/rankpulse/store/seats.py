@@ -1,0 +1,90 @@
+"""Finds the rank behind each report of a batch, and seats the processes that are new."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import msgspec
+from sqlalchemy import Connection
+
+from rankpulse.diagnosis.readings import Identity
+from rankpulse.protocol import Report
+from rankpulse.store import bulk, placement
+from rankpulse.store.database import document
+
+
+class Arrival(NamedTuple):
+    report: Report
+    taken_at: float  # By the server's clock.
+    listening_since: float
+
+    @property
+    def started_at(self) -> float:
+        report = self.report
+        return self.taken_at - max(0, report.clock - (report.started or report.clock))
+
+
+class Seat(msgspec.Struct, array_like=True, gc=False):
+    asked: int  # Its place in the query.
+    rank_id: int
+    world_id: int
+    rank: int
+    clock: float
+    stacks_at: float
+    # Every step record from the first index to the second is stored, and none after it.
+    steps_from: int
+    steps_through: int
+
+
+_FIND = """
+WITH v(n, process) AS ({rows})
+SELECT {join}('[' || n || ',' || id || ',' || world_id || ',' || rank || ',' || clock || ','
+    || stacks_at || ',' || steps_from || ',' || steps_through || ']', ',')
+FROM v CROSS JOIN ranks WHERE ranks.process = v.process
+"""
+_SEAT_IF_FREE = """
+WITH v(world_id, rank, host, process, started_at, seen_at, identity) AS ({rows})
+INSERT INTO ranks (world_id, rank, host, process, started_at, seen_at, identity, clock, state,
+    stacks, stacks_at)
+SELECT v.*, -1, '{}', '[]', 0 FROM v WHERE true ON CONFLICT DO NOTHING
+"""
+_seats = msgspec.json.Decoder(list[Seat]).decode
+
+
+def of(connection: Connection, arrivals: list[Arrival]) -> dict[str, Seat]:
+    seats = _find(connection, list({arrival.report.process for arrival in arrivals}))
+    new = {
+        each.report.process: (each, msgspec.structs.replace(each.report.identity, groups=[]))
+        for each in reversed(arrivals)
+        if each.report.identity and each.report.process not in seats
+    }
+    if not new:
+        return seats
+    # Thousands of ranks arrive together. Those of one launch and world follow the first of them.
+    parties: dict[bytes, list[tuple[Arrival, Identity]]] = {}
+    for arrival, identity in reversed(new.values()):
+        party = msgspec.json.encode((identity.job, identity.world))
+        parties.setdefault(party, []).append((arrival, identity))
+    for leader, *followers in parties.values():
+        if (world_id := _place(connection, *leader)) and followers:
+            rows = [
+                (world_id, i.rank, i.host, a.report.process, a.started_at, a.taken_at, document(i))
+                for a, i in followers
+            ]
+            bulk.execute(connection, _SEAT_IF_FREE, "int8 int4 text text float8 float8 text", rows)
+            seated = _find(connection, [arrival.report.process for arrival, _ in followers])
+            followers = [each for each in followers if each[0].report.process not in seated]
+        for follower in followers:
+            _place(connection, *follower)
+    return _find(connection, [*seats, *new])  # A newcomer may have taken another's seat.
+
+
+def _place(connection: Connection, arrival: Arrival, identity: Identity) -> int | None:
+    times = arrival.started_at, arrival.taken_at, arrival.listening_since
+    placed = placement.place(connection, arrival.report.process, identity, *times)
+    return placed and placed[1]
+
+
+def _find(connection: Connection, processes: list[str]) -> dict[str, Seat]:
+    found = bulk.gather(connection, _FIND, "int4 text", list(enumerate(processes)))
+    return {processes[seat.asked]: seat for seat in _seats(found)}

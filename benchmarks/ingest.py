@@ -1,0 +1,166 @@
+"""Reports a second that one core stores and diagnoses, beside Pushgateway and MLflow.
+
+python -m benchmarks.ingest [--postgres] [--mlflow PATH]
+
+A report has three groups and four metrics. A peer that is not installed is left out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import csv
+import json
+import shutil
+import sqlite3
+import time
+from collections.abc import Callable
+
+import httpx2
+import uvloop
+
+from benchmarks.load import ON_SERVER_CORE, Wire, cpu_seconds, workspace
+from tests.support import postgres
+from tests.support.processes import RANKPULSE, Processes, free_port, wait_for
+from tests.support.reports import post, report
+from tests.support.server import Server
+
+SECONDS, JOBS, RANKS, PER_REQUEST = 20, 8, 64, 8
+SENDERS = JOBS * RANKS // PER_REQUEST
+REPORT = (
+    '{"process":"%d-%d","clock":#,"state":{"step":#,"step_time":0.5,"still":0.1,"groups":['
+    '{"key":"world","seq":#},{"key":"tensor","seq":#},{"key":"data","seq":#}]},'
+    '"steps":[{"index":#,"step":#,"metrics":{"loss":2.%d#,"grad_norm":0.%d#,"lr":0.0003,'
+    '"step_time":0.5#}}]}'
+)
+Request = Callable[[int, int], tuple]  # From a sender's number and its turn.
+
+
+def drive(port: int, request: Request, senders: int = SENDERS) -> tuple[int, float]:
+    """Each sender asks again as soon as it is answered. Returns the successes, and the seconds."""
+
+    async def send(number: int) -> int:
+        wire, turn = Wire(port), 0
+        while time.monotonic() < began + SECONDS:
+            status, _ = await wire.ask(*request(number, turn + 1))
+            turn += status in (200, 202)
+        wire.close()
+        return turn
+
+    async def all_send() -> int:
+        return sum(await asyncio.gather(*map(send, range(senders))))
+
+    began = time.monotonic()
+    return uvloop.run(all_send()), time.monotonic() - began
+
+
+def rankpulse(processes: Processes, database: str) -> float:
+    server = Server(processes, f"--db={database}", command=[*ON_SERVER_CORE, *RANKPULSE])
+    groups = [
+        {"key": k, "name": k, "members": [[0, RANKS, 1]]} for k in ("world", "tensor", "data")
+    ]
+    for job in range(JOBS):
+        about = {"world": {"size": RANKS, "rendezvous": str(job)}, "identity": {"groups": groups}}
+        post(server.http, *(report(rank, 0, str(job), **about) for rank in range(RANKS)))
+    bodies = [
+        ",".join(REPORT % (job, rank, rank, rank) for rank in range(first, first + PER_REQUEST))
+        for job in range(JOBS)
+        for first in range(0, RANKS, PER_REQUEST)
+    ]
+
+    def request(sender: int, turn: int) -> tuple:
+        reports = bodies[sender].replace("#", str(turn))
+        return "/api/v1/reports", f'{{"clock":{turn},"reports":[{reports}]}}'.encode()
+
+    def summed_up() -> int:
+        tables = (server.http.get(f"/api/v1/jobs/{n + 1}/metrics.csv?name=lr") for n in range(JOBS))
+        return sum(int(row["finite"]) for t in tables for row in csv.DictReader(t.iter_lines()))
+
+    spent = cpu_seconds(server.process.pid)
+    requests, seconds = drive(server.port, request)
+    reports, ended = requests * PER_REQUEST, time.monotonic()
+    lag = time.time() - min(server.get(f"jobs/{n + 1}")["heard_at"] for n in range(JOBS))
+    wait_for(lambda: summed_up() == reports, "every acknowledged step in the charts")
+    seconds += time.monotonic() - ended
+    each = (cpu_seconds(server.process.pid) - spent) / reports
+    print(f"  {each * 1e6:.0f} µs of the server's CPU a report; diagnosis {lag:.1f} s behind")
+    if "://" not in database:
+        with contextlib.closing(sqlite3.connect(database)) as opened:
+            sizes = dict(opened.execute("SELECT name, sum(pgsize) FROM dbstat GROUP BY name"))
+            (summaries,) = opened.execute("SELECT count(*) FROM metrics").fetchone()
+        detail = sum(size for name, size in sizes.items() if "step_blocks" in name) / reports
+        print(f"  {detail:.0f} bytes a step record; {sizes['metrics'] / summaries:.0f} a summary")
+    server.kill()
+    return reports / seconds
+
+
+def started(processes: Processes, command: list[str], port: int, path: str) -> httpx2.Client:
+    processes.start([*ON_SERVER_CORE, *command], {"MLFLOW_DISABLE_TELEMETRY": "true"})
+    client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
+
+    def answers() -> bool:
+        with contextlib.suppress(httpx2.TransportError):
+            return client.get(path).is_success
+
+    wait_for(answers, processes.logs, 300)
+    return client
+
+
+def pushgateway(processes: Processes, program: str) -> float:
+    port = free_port()
+    flags = ["--push.disable-consistency-check", "--persistence.file=", "--log.level=error"]
+    started(
+        processes, [program, f"--web.listen-address=127.0.0.1:{port}", *flags], port, "/-/ready"
+    )
+    lines = [f'seq{{group="{name}"}} #' for name in ("world", "tensor", "data")]
+    text = "\n".join([*lines, "loss 2.#", "grad_norm 0.#", "lr 0.0003", "step_time 0.5#", ""])
+
+    def request(sender: int, turn: int) -> tuple:
+        path = f"/metrics/job/{sender}/rank/{turn % PER_REQUEST}"
+        return path, text.replace("#", str(turn)).encode(), "text/plain"
+
+    requests, seconds = drive(port, request)
+    return requests / seconds
+
+
+def mlflow(processes: Processes, program: str) -> float:
+    port, api = free_port(), "/api/2.0/mlflow/runs"
+    command = [program, "server", "--backend-store-uri=sqlite:///mlflow.db", "--workers=1"]
+    quiet = ["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false"]
+    client = started(processes, [*quiet, *command, f"--port={port}"], port, "/health")
+    created = (client.post(f"{api}/create", json={"experiment_id": "0"}) for _ in range(8))
+    runs = [each.json()["run"]["info"]["run_id"] for each in created]
+    names = "world", "tensor", "data", "loss", "grad_norm", "lr", "step_time"
+
+    def request(sender: int, turn: int) -> tuple:
+        metrics = [{"key": name, "value": turn, "step": turn, "timestamp": turn} for name in names]
+        return f"{api}/log-batch", json.dumps({"run_id": runs[sender], "metrics": metrics}).encode()
+
+    requests, seconds = drive(port, request, senders=len(runs))
+    return requests / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--postgres", action="store_true", help="also measure on Postgres")
+    parser.add_argument("--mlflow", default=shutil.which("mlflow"), help="its program")
+    options = parser.parse_args()
+    with workspace() as processes:
+        rate = rankpulse(processes, str(processes.folder / "ingest.db"))
+        print(f"rankpulse on SQLite: {rate:,.0f} reports a second")
+    if options.postgres:
+        with workspace() as processes, postgres.running(postgres.find_programs()) as url:
+            print(f"rankpulse on Postgres: {rankpulse(processes, f'{url}/postgres'):,.0f}")
+    for peer, program in (
+        (pushgateway, shutil.which("prometheus-pushgateway")),
+        (mlflow, options.mlflow),
+    ):
+        with workspace() as processes:
+            theirs = program and peer(processes, program)
+            found = f"{theirs:,.0f}; we do {rate / theirs:.2f} times that" if theirs else "absent"
+            print(f"{peer.__name__}: {found}")
+
+
+if __name__ == "__main__":
+    main()

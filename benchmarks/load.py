@@ -1,0 +1,67 @@
+"""What the benchmarks share: a light HTTP client, one core for each side, and a process's costs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import re
+import resource
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.support.processes import Processes
+
+SERVER_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
+ON_SERVER_CORE = ["taskset", "-c", str(SERVER_CORE)]
+
+
+@contextlib.contextmanager
+def workspace() -> Iterator[Processes]:
+    os.sched_setaffinity(0, {LOAD_CORE})
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with tempfile.TemporaryDirectory() as folder:
+        processes = Processes(folder)
+        try:
+            yield processes
+        finally:
+            processes.end_all()
+        if complaints := re.findall(r".* ERROR .*", processes.logs()):
+            print(*complaints[:5], sep="\n")
+
+
+class Wire:
+    """One kept-alive connection."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    async def ask(self, path: str, body: bytes | None = None, kind: str = "application/json"):
+        """Return the status and the body."""
+        self._streams = self._streams or await asyncio.open_connection("127.0.0.1", self._port)
+        reader, writer = self._streams
+        head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Type: {kind}\r\nContent-Length: {len(body or b'')}\r\n\r\n"
+        writer.write(head.encode() + (body or b""))
+        try:
+            answer = await reader.readuntil(b"\r\n\r\n")
+        except (OSError, EOFError):
+            self._streams = None
+            return 0, b""
+        length = re.search(rb"(?i)content-length: (\d+)", answer)
+        return int(answer[9:12]), await reader.readexactly(int(length[1]))
+
+    def close(self) -> None:
+        if self._streams:
+            self._streams[1].close()
+
+
+def cpu_seconds(pid: int) -> float:
+    tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+
+
+def megabytes(pid: int, field: str = "VmRSS") -> float:
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
