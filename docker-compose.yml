@@ -1,5 +1,5 @@
 services:
-  rankpulse:
+  rankpulse: &server
     build: .
     restart: unless-stopped
     environment:
@@ -13,6 +13,26 @@ services:
       - "${RANKPULSE_PUBLISH:-127.0.0.1}:8600:8600"
     depends_on:
       postgres:
+        condition: service_healthy
+
+  # `docker compose --profile replicas up` adds a second server, and a proxy for both on port 8680.
+  second:
+    <<: *server
+    profiles: [replicas]
+    ports: []
+
+  proxy:
+    image: nginx:stable-alpine
+    profiles: [replicas]
+    restart: unless-stopped
+    volumes:
+      - ./examples/nginx.conf:/etc/nginx/nginx.conf:ro
+    ports:
+      - "${RANKPULSE_PUBLISH:-127.0.0.1}:8680:8680"
+    depends_on:
+      rankpulse:
+        condition: service_healthy
+      second:
         condition: service_healthy
 
   postgres:

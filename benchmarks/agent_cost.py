@@ -1,50 +1,128 @@
-"""Measures what the agent costs a rank that has 13 groups and takes ten steps a second.
+"""What the agent costs a rank, and the witness a host.
 
-python -m benchmarks.agent_cost
+python -m benchmarks.agent_cost [PAIRS]
 """
 
-import tempfile
+from __future__ import annotations
 
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from benchmarks.load import cpu_seconds, megabytes
 from tests.live.cases import torchrun
-from tests.support.processes import RANKPULSE, Processes
+from tests.support.processes import Processes, clean_environment, wait_for
 from tests.support.server import Server
 
-RANK = """
-import threading, time, timeit
+PRELUDE = """
+import json, os, pathlib, statistics, threading, time, timeit
 import rankpulse, torch, torch.distributed as dist
 
+torch.set_num_threads(1)
 dist.init_process_group("gloo")
 groups = [dist.new_group() for _ in range(12)]
-optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
-
+model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+"""
+# 13 groups, ten steps a second.
+PACED = """
 def agent_seconds():
     threads = [t for t in threading.enumerate() if t.name.startswith("rankpulse")]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads)
 
-began, used = time.monotonic(), agent_seconds()
-for step in range(200):
+for step in range(330):
+    if step == 30:
+        pathlib.Path("training").touch()
+        began, used = time.monotonic(), agent_seconds()
     time.sleep(0.1)
     for group in groups[:4]:
         dist.all_reduce(torch.ones(1), group=group)
     optimizer.step()
-print(f"agent's threads: {(agent_seconds() - used) / (time.monotonic() - began):.2%} of a core")
+found = {"cpu": (agent_seconds() - used) / (time.monotonic() - began)}
+found["memory"] = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
 steps = iter(range(10**6))
 call = lambda: rankpulse.step(next(steps), loss=1.0, lr=0.1, tokens=2.0)
-print(f"step() with three metrics: {min(timeit.repeat(call, number=500, repeat=5)) * 2000:.1f} µs")
+found["step"] = statistics.median(timeit.repeat(call, number=500, repeat=7)) / 500
+"""
+# Short steps of small operations, which is where a contested GIL would show.
+BUSY = """
+times = []
+for step in range(1200):
+    began = time.perf_counter()
+    model(torch.ones(32, 256)).sum().backward()
+    dist.all_reduce(torch.ones(1), group=groups[0])
+    optimizer.step()
+    times.append(time.perf_counter() - began)
+found = {"time": statistics.mean(times[200:])}
+"""
+END = """
+if dist.get_rank() == 0:
+    pathlib.Path("found.json").write_text(json.dumps(found))
 dist.destroy_process_group()
 """
+
+
+def start(processes: Processes, body: str, ranks: int, server: Server | None) -> subprocess.Popen:
+    (processes.folder / "rank.py").write_text(PRELUDE + body + END)
+    (processes.folder / "training").unlink(missing_ok=True)
+    variables = {"RANKPULSE_SERVER": server.url} if server else {}
+    return processes.start([*torchrun(ranks), "rank.py"], variables)
+
+
+def result(processes: Processes, job: subprocess.Popen) -> dict[str, float]:
+    assert job.wait(600) == 0, job.log.read_text()
+    return json.loads((processes.folder / "found.json").read_text())
+
+
+def start_up(server: Server | None) -> float:
+    variables = clean_environment() | ({"RANKPULSE_SERVER": server.url} if server else {})
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    times = []
+    for _ in range(21):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "pass"], env=variables, check=True)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def measure(processes: Processes, pairs: int) -> None:
+    server = Server(processes)
+    print(f"import and attach: {(start_up(server) - start_up(None)) * 1000:.1f} ms")
+    watched, alone = (result(processes, start(processes, PACED, 1, s)) for s in (server, None))
+    print(f"agent's threads: {watched['cpu']:.2%} of a core")
+    print(f"agent's memory: {watched['memory'] - alone['memory']:.1f} MB")
+    print(f"step() with three metrics: {watched['step'] * 1e6:.1f} µs")
+
+    wait_for(lambda: not processes.descendants("rankpulse-witness"), "the last witness to leave")
+    job = start(processes, PACED, 8, server)
+    wait_for((processes.folder / "training").exists, job.log.read_text, 300)
+    (witness,) = processes.descendants("rankpulse-witness")
+    spent = cpu_seconds(witness)
+    time.sleep(20)
+    share = (cpu_seconds(witness) - spent) / 20
+    print(f"witness of 8 ranks: {share:.2%} of a core, {megabytes(witness):.0f} MB", flush=True)
+    result(processes, job)
+
+    changes = []
+    for pair in range(pairs):
+        order = (server, None) if pair % 2 else (None, server)
+        times = {each: result(processes, start(processes, BUSY, 1, each))["time"] for each in order}
+        changes.append(times[server] / times[None] - 1)
+    margin = 2 * statistics.stdev(changes) / len(changes) ** 0.5
+    print(
+        f"step time, of {times[None] * 1000:.1f} ms, in {pairs} paired runs: "
+        f"{statistics.mean(changes):+.1%} ± {margin:.1%} (two standard errors)"
+    )
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         processes = Processes(folder)
         try:
-            script = processes.folder / "rank.py"
-            script.write_text(RANK)
-            run = [*RANKPULSE, "run", f"--server={Server(processes).url}", "--"]
-            job = processes.start([*run, *torchrun(1), script])
-            job.wait(300)
-            print(job.log.read_text())
+            measure(processes, int(sys.argv[1]) if sys.argv[1:] else 10)
         finally:
             processes.end_all()
 

@@ -150,8 +150,8 @@ def main() -> None:
         rate = rankpulse(processes, str(processes.folder / "ingest.db"))
         print(f"rankpulse on SQLite: {rate:,.0f} reports a second")
     if options.postgres:
-        with workspace() as processes, postgres.running(postgres.find_programs()) as url:
-            print(f"rankpulse on Postgres: {rankpulse(processes, f'{url}/postgres'):,.0f}")
+        with workspace() as processes, postgres.cluster(postgres.find_programs()) as cluster:
+            print(f"rankpulse on Postgres: {rankpulse(processes, f'{cluster.url}/postgres'):,.0f}")
     for peer, program in (
         (pushgateway, shutil.which("prometheus-pushgateway")),
         (mlflow, options.mlflow),

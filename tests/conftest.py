@@ -26,7 +26,13 @@ def processes(tmp_path):
     started.end_all()
     # Both sides swallow their own errors in production. In tests, any is a failure.
     logs = started.logs()
-    for sign in ("rankpulse: internal error", "cannot diagnose", "Exception in ASGI"):
+    for sign in (
+        "rankpulse: internal error",
+        "cannot diagnose",
+        "Exception in ASGI",
+        "internal error in the",
+        "cannot sum up",
+    ):
         assert sign not in logs, logs[logs.index(sign) :][:4000]
 
 
@@ -39,8 +45,8 @@ def server(processes):
 def postgres_server():
     if (programs := postgres.find_programs()) is None:
         pytest.skip("Postgres is not installed")
-    with postgres.running(programs) as url:
-        yield url
+    with postgres.cluster(programs) as cluster:
+        yield cluster.url
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -1,4 +1,3 @@
-import csv
 import re
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from rankpulse.diagnosis.settings import Settings
 from rankpulse.server import create_app
 from rankpulse.store import schema
 from tests.support.processes import ROOT, wait_for
-from tests.support.reports import items, post, report
+from tests.support.reports import csv_rows, items, post, report
 from tests.support.server import Server
 from tests.support.stage import Stage
 
@@ -81,7 +80,7 @@ def test_metrics_as_csv_are_whole_and_hold_no_formula(client, monkeypatch):
         post(client, report(rank, steps=steps))
 
     def rows(path):
-        return list(csv.DictReader(client.get(f"/api/v1/jobs/1/{path}").text.splitlines()))
+        return csv_rows(client, f"jobs/1/{path}")
 
     assert [
         (r["name"], r["low"], r["mean"], r["high_rank"], r["nan"]) for r in rows("metrics.csv")

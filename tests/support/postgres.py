@@ -16,22 +16,35 @@ def find_programs():
     return Path(found).resolve().parent if found else None
 
 
+class Cluster:
+    def __init__(self, programs, folder):
+        self._programs, self._folder, self._port = programs, folder, free_port()
+        self._user = "nobody" if os.geteuid() == 0 else None  # Postgres refuses to run as root.
+        self.url = f"postgresql://test@127.0.0.1:{self._port}"
+        if self._user:
+            shutil.chown(folder, self._user)
+        self._run("initdb", "--username=test", "--auth=trust", "--encoding=UTF8", "--no-sync")
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -F"
+        self._run("pg_ctl", "start", "--wait", "-l", f"{self._folder}/log", "-o", options)
+
+    def stop(self):
+        """As a crash would."""
+        with contextlib.suppress(subprocess.CalledProcessError):
+            self._run("pg_ctl", "stop", "--mode=immediate")
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", f"{self._folder}/data", *arguments]
+        subprocess.run(command, user=self._user, cwd=self._folder, check=True, capture_output=True)
+
+
 @contextlib.contextmanager
-def running(programs):
-    user = "nobody" if os.geteuid() == 0 else None  # Postgres refuses to run as root.
+def cluster(programs):
     with tempfile.TemporaryDirectory(prefix="rankpulse-postgres-") as folder:
-        if user:
-            shutil.chown(folder, user)
-
-        def run(program, *arguments):
-            command = [programs / program, "-D", f"{folder}/data", *arguments]
-            subprocess.run(command, user=user, cwd=folder, check=True, capture_output=True)
-
-        port = free_port()
-        run("initdb", "--username=test", "--auth=trust", "--encoding=UTF8", "--no-sync")
-        options = f"-h 127.0.0.1 -p {port} -k {folder} -F"
-        run("pg_ctl", "start", "--wait", "-l", f"{folder}/log", "-o", options)
+        made = Cluster(programs, folder)
+        made.start()
         try:
-            yield f"postgresql://test@127.0.0.1:{port}"
+            yield made
         finally:
-            run("pg_ctl", "stop", "--mode=immediate")
+            made.stop()

@@ -1,6 +1,7 @@
 """Starts processes for a test, and ends exactly those afterwards."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -39,10 +40,10 @@ class Processes:
     def __init__(self, folder):
         self.folder = Path(folder)
         self._tag = uuid.uuid4().hex
-        self._started = []
+        self._started, self._numbers = [], itertools.count()
 
     def start(self, command, env=None, **options):
-        log = self.folder / f"process-{len(self._started)}.log"
+        log = self.folder / f"process-{next(self._numbers)}.log"
         env = {**clean_environment(), "RANKPULSE_DEBUG": "1", "TEST_TAG": self._tag, **(env or {})}
         with log.open("w") as output:
             options = {"stdout": output, "stderr": output, "cwd": self.folder, **options}

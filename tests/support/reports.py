@@ -1,5 +1,7 @@
 """Builds reports as JSON, the way any agent would."""
 
+import csv
+
 
 def report(rank=0, clock=100.0, run="a", state=None, job=(), world=(), identity=(), **fields):
     return {
@@ -25,3 +27,7 @@ def post(client, *reports, **envelope):
 
 def items(client, path, **query):
     return client.get(f"/api/v1/{path}", params=query).raise_for_status().json()["items"]
+
+
+def csv_rows(client, path):
+    return list(csv.DictReader(client.get(f"/api/v1/{path}").raise_for_status().iter_lines()))

@@ -23,13 +23,14 @@ class Stage:
         self._couriers = [Courier(database, each, "https://pulse.example") for each in destinations]
         self._seq = 10
 
-    def report(self, states, run="a", **about):
+    def report(self, states, run="a", only=None, **about):
         self.now, size = self.now + 0.001, len(states)
         about["world"] = {"size": size, "rendezvous": run, **about.get("world", {})}
         groups = [{"key": "g", "name": "0", "members": [[0, size, 1]], "timeout": 600}]
         sent = [
             report(rank, self.now, run, state, identity={"groups": groups}, stacks=STACK, **about)
             for rank, state in enumerate(states)
+            if only in (None, rank)
         ]
         arrivals = [reports.Arrival(msgspec.convert(each, Report), self.now, 0) for each in sent]
         with self.database.writing() as connection:

@@ -16,7 +16,7 @@ FALLOUT: tuple[Cause, ...] = ("peer", "timeout", "size_mismatch")
 class Deaths:
     def __init__(self, world: World, now: float) -> None:
         self._world, self._now = world, now
-        ended = sorted((r for r in world.ranks.values() if r.state.exit), key=lambda r: r.seen_at)
+        ended = sorted(world.ended, key=lambda rank: rank.seen_at)
         self.causes = {rank.number: self._cause(rank) for rank in ended}
         self.unclean = [rank for rank in ended if self.causes[rank.number] != "clean"]
 

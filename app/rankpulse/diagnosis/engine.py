@@ -54,7 +54,8 @@ class Diagnosis:
 
 
 def diagnose(world: World, now: float) -> Diagnosis:
-    world = replace(world, history=learning.note_contact(world, now))
+    world = replace(world)
+    world.history = learning.note_contact(world, now)
     waits, deaths = Waits(world), Deaths(world, now)
     world.history = learning.learn(world, waits)
     rules: tuple[ModuleType, ...] = _AFTER_A_DEATH if deaths.unclean else _WHILE_ALIVE

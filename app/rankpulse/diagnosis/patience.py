@@ -59,6 +59,6 @@ def shortest_timeout(waits: Waits) -> float | None:
 def wants_operations(world: World, waits: Waits) -> bool:
     """Whether a stop is unusual enough for ranks to read their recorders' entries."""
     longest = max((stop.seconds for stop in waits.stops), default=0)
-    longest = max([longest, *(r.state.still for r in world.alive if r.state.unplaced_work)])
+    longest = max([longest, *[r.state.still for r in world.alive if r.state.unplaced_work]])
     phase = world.history.wait.phase if world.history.wait else ""
     return longest > 0 and longest >= min(2 * usual_wait(world, phase), 30)

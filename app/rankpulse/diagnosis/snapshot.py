@@ -18,7 +18,7 @@ _CROWD, _LONGEST_ROUND = 256, 120.0
 _BLOCKING_CALL = re.compile(r"wait|synchronize|run_backward|\.(item|cpu|tolist)\(")
 
 
-@dataclass
+@dataclass(slots=True)
 class Rank:
     identity: Identity
     state: State
@@ -30,9 +30,15 @@ class Rank:
     def number(self) -> int:
         return self.identity.rank
 
-    @cached_property
+    @property
     def groups(self) -> dict[str, GroupState]:
         return {group.key: group for group in self.state.groups}
+
+    def state_in(self, key: str) -> GroupState | None:
+        for group in self.state.groups:
+            if group.key == key:
+                return group
+        return None
 
     @property
     def stack(self) -> list[Frame]:
@@ -103,18 +109,23 @@ class World:
 
     @cached_property
     def heard_at(self) -> float:
-        return max((rank.seen_at for rank in self.ranks.values()), default=0)
+        return max([rank.seen_at for rank in self.ranks.values()], default=0)
 
     @cached_property
     def alive(self) -> list[Rank]:
         return [rank for rank in self.ranks.values() if rank.state.exit is None]
 
     @cached_property
+    def ended(self) -> list[Rank]:
+        is_whole = len(self.alive) == len(self.ranks)
+        return [] if is_whole else [rank for rank in self.ranks.values() if rank.state.exit]
+
+    @cached_property
     def silence(self) -> float:
         """How long a rank may go unheard: longer when all reports are slow, as under load."""
-        ages = sorted(self.heard_at - rank.seen_at for rank in self.alive)
+        times = sorted([rank.seen_at for rank in self.alive], reverse=True)
         # Over a round of reports ages are spread evenly, so this is two rounds.
-        slow = 8 * ages[len(ages) // 4] if len(ages) >= _CROWD else 0
+        slow = 8 * (self.heard_at - times[len(times) // 4]) if len(times) >= _CROWD else 0
         return max(self.settings.silence, min(slow, _LONGEST_ROUND))
 
     def is_silent(self, rank: Rank) -> bool:
@@ -126,4 +137,10 @@ class World:
 
     def quiet_for(self, now: float) -> float:
         """How long no living rank has reported to a server that was listening."""
-        return now - max([self.listening_since, *(rank.seen_at for rank in self.alive)])
+        return now - max(self.listening_since, self._living_heard_at)
+
+    @cached_property
+    def _living_heard_at(self) -> float:
+        if len(self.alive) == len(self.ranks):
+            return self.heard_at
+        return max([rank.seen_at for rank in self.alive], default=0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,8 @@ from rankpulse.diagnosis.snapshot import Rank, World
 
 STILL_AFTER = 1.0
 _BACKGROUND_AFTER = 4.0
+# With whether it was inferred from sequence numbers.
+_Unfinished = tuple[GroupState, Operation, bool]
 
 
 @dataclass(eq=False)
@@ -46,20 +49,32 @@ class Waits:
         self._furthest: dict[str, int] = {}
         self.stops_of: dict[int, list[Stop]] = {}
         stops: dict[object, Stop] = {}
+        surely_heard = world.heard_at - world.settings.silence
         for rank in world.alive:
-            for state, operation, inferred in self._oldest_unfinished(rank):
-                addressed = rank.number if operation.to or operation.source else None
-                key = state.key, operation.p2p, addressed if operation.p2p else operation.seq
-                stop = stops.setdefault(key, Stop(world.groups[state.key], operation))
-                if stop.operation.op is None:
+            own, seen_at = rank.state, rank.seen_at
+            pending = [state for state in own.groups if state.pending]
+            if not pending and (own.still < STILL_AFTER or own.frozen):
+                continue
+            is_plain = pending and seen_at > surely_heard and not own.frozen
+            found = is_plain and self._plainly_oldest(pending, own.still)
+            for state, operation, inferred in found or self._oldest_unfinished(rank):
+                number = rank.identity.rank
+                if operation.p2p:
+                    key = state.key, True, number if operation.to or operation.source else None
+                else:
+                    key = state.key, False, operation.seq
+                if (stop := stops.get(key)) is None:
+                    stop = stops[key] = Stop(world.groups[state.key], operation)
+                elif stop.operation.op is None:
                     stop.operation = operation
-                stop.waiters[rank.number] = operation
-                stop.since = min(stop.since, rank.seen_at - state.still)
+                stop.waiters[number] = operation
+                if seen_at - state.still < stop.since:
+                    stop.since = seen_at - state.still
                 # A frozen or suspended rank's report only repeats what it last knew.
-                if not rank.state.frozen:
-                    stop.confirmed_at = max(stop.confirmed_at, rank.seen_at)
+                if seen_at > stop.confirmed_at and not own.frozen:
+                    stop.confirmed_at = seen_at
                 stop.inferred |= inferred
-                self.stops_of.setdefault(rank.number, []).append(stop)
+                self.stops_of.setdefault(number, []).append(stop)
         self.stops = list(stops.values())
         for stop in self.stops:
             stop.confirmed_at = max(stop.confirmed_at, stop.since)
@@ -94,7 +109,20 @@ class Waits:
         timed = [stop for stop in self.stops if stop.group.timeout]
         return min(timed, key=lambda stop: stop.since + (stop.group.timeout or 0), default=None)
 
-    def _oldest_unfinished(self, rank: Rank) -> Iterator[tuple[GroupState, Operation, bool]]:
+    def _plainly_oldest(self, pending: list[GroupState], still: float) -> list[_Unfinished]:
+        """A short cut for the usual rank, whose unfinished operations are all known and recent."""
+        found, earliest = [], math.inf
+        for state in pending:
+            entry = state.pending
+            if entry is None or entry.op is None or entry.unconfirmed:
+                return []
+            if state.still >= still + _BACKGROUND_AFTER or state.key not in self._world.groups:
+                return []
+            if (issued := entry.issued or 0) < earliest:
+                found, earliest = [(state, entry, False)], issued
+        return found
+
+    def _oldest_unfinished(self, rank: Rank) -> Iterator[_Unfinished]:
         states = [state for state in rank.state.groups if state.key in self._world.groups]
         pending = [(s, s.pending) for s in states if s.pending and not self._is_over(rank, s)]
         step_time = rank.state.step_time or 0
@@ -140,7 +168,7 @@ class Waits:
 
     def _states_in(self, key: str) -> list[GroupState]:
         members = (self._world.ranks.get(number) for number in self._world.groups[key].ranks)
-        return [member.groups.get(key) or GroupState(key) for member in members if member] or [
+        return [member.state_in(key) or GroupState(key) for member in members if member] or [
             GroupState(key)
         ]
 
@@ -165,7 +193,7 @@ class Waits:
             return
         for number in others if seq is not None else ():
             rank = self._world.ranks.get(number)
-            state = rank.groups.get(stop.group.key) if rank else None
+            state = rank.state_in(stop.group.key) if rank else None
             if state is None or seq is None or state.seq < seq or _is_queued(state, seq):
                 stop.awaited.append(number)
             elif state.exact and not state.blind:

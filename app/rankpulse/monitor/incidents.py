@@ -109,8 +109,7 @@ def _revise(
         incidents.add_event(connection, incident.id, now, f"Revised: {verdict.summary}")
     if severity != incident.severity:
         incidents.add_event(connection, incident.id, now, f"Turned {severity}.")
-    if other_cause or severity != incident.severity or now < incident.opened_at + GATHERING_SECONDS:
-        picture = picture_of(found, verdict)
+    if picture:
         # Once the waiting ranks have died of it, the picture of their waits is the one to keep.
         if other_cause or (not thinner and (picture.chain or not verdict.waiting)):
             incidents.replace_picture(connection, incident.id, picture)

@@ -11,7 +11,7 @@ from rankpulse.diagnosis.engine import Diagnosis, diagnose
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.monitor import alerting, pacing
-from rankpulse.monitor.incidents import reconcile
+from rankpulse.monitor.incidents import draw_evidence, reconcile
 from rankpulse.store import incidents, replicas, views, worlds
 from rankpulse.store.database import Database
 from rankpulse.store.mirror import Mirror
@@ -58,14 +58,14 @@ class Watch:
         interval = pacing.next_interval(
             row.report_interval, row.size, share, self._paced_at, row.refused_at, now
         )
-        touched = []
+        touched, pictures = [], draw_evidence(standing, found, now)
         with post.database.writing() as connection:
             if not replicas.crew(connection).owns(post.name, row.job_id):
                 return
             if not worlds.save(connection, row, found, interval, rest):
                 return
             if standing or found.verdicts:
-                touched = reconcile(connection, row, found, now, rest)
+                touched = reconcile(connection, row, found, pictures, now, rest)
                 alerting.queue(connection, post.destinations, touched, now)
         if interval != row.report_interval:
             self._paced_at = now

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-import random
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from rankpulse.diagnosis import readings
 from rankpulse.diagnosis.readings import GroupState, Operation, State, Thread
@@ -16,6 +16,7 @@ from rankpulse.simulator.execution import run_until_stuck
 from rankpulse.simulator.layout import GPUS_PER_HOST, Call, Layout
 
 STEP_SECONDS = 1.0
+_NOISE = NormalDist().samples(4099, seed=0)
 _ADVISORIES = (None, "straggler", "nonfinite")
 _OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.50 GiB."
 
@@ -76,16 +77,16 @@ class SimulatedJob:
         return int(elapsed / STEP_SECONDS)
 
     def step_record(self, rank: int, step: int) -> Step:
-        noise = random.Random(step * 1_000_003 + rank)
-        loss = 2 + 9 / math.sqrt(step + 1) + noise.gauss(0, 0.04)
+        noise = _NOISE[hash((step, rank)) % len(_NOISE)]
+        loss = 2 + 9 / math.sqrt(step + 1) + 0.04 * noise
         broken = self._first_nan(rank)
         return Step(
             index=step,
             step=step,
             metrics={
                 "loss": "NaN" if broken is not None and step >= broken else loss,
-                "grad_norm": 0.6 + 3 / (step + 1) + random.Random(step).expovariate(12),
-                "step_time": STEP_SECONDS + noise.gauss(0, 0.01),
+                "grad_norm": 0.6 + 3 / (step + 1) + 0.08 * abs(_NOISE[step % len(_NOISE)]),
+                "step_time": STEP_SECONDS + 0.01 * _NOISE[hash((rank, step)) % len(_NOISE)],
             },
         )
 
@@ -161,8 +162,9 @@ class SimulatedJob:
         self, rank: int, step: int, finished: int, issued: int, still: float, asked: bool
     ) -> list[GroupState]:
         program, blind = self._programs[rank], self.scenario.blocking_wait
-        counts = Counter((call.group, call.peer is not None) for call in program)
-        counts = Counter({key: count * step for key, count in counts.items()})
+        counts: dict[tuple[str, bool], int] = defaultdict(int)
+        for call in program:
+            counts[call.group, call.peer is not None] += step
         entries: dict[str, list[Operation]] = {}
         for position, call in enumerate(program[:issued]):
             counts[call.group, call.peer is not None] += 1
@@ -172,12 +174,14 @@ class SimulatedJob:
         states = []
         for kind, group in self._groups[rank].items():
             state = GroupState(group.key, counts[kind, False], still=still, blind=blind)
-            unfinished = [entry for entry in entries.get(kind, ()) if not entry.done]
+            states.append(state)
+            if kind not in entries:
+                continue
+            unfinished = [entry for entry in entries[kind] if not entry.done]
             if unfinished and still >= 1 and not blind:
                 state.pending = unfinished[0] if asked else Operation()
             if asked and not blind and issued > finished:
-                state.recent = tuple(entry for entry in entries.get(kind, ()) if not entry.p2p)
-            states.append(state)
+                state.recent = tuple(entry for entry in entries[kind] if not entry.p2p)
         return states
 
 

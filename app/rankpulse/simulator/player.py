@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from http.client import HTTPException
+from typing import Any
 
 import msgspec
 
@@ -25,7 +26,7 @@ class Unreachable(Exception):
 class Player:
     def __init__(self, job: SimulatedJob, server: str) -> None:
         self._job, self._connection = job, Connection(server)
-        self._began = time.monotonic()
+        self.began = time.monotonic()
         self._known: set[int] = set()
         self._asked: set[int] = set()
         self._stacks_wanted: set[int] = set()
@@ -38,7 +39,7 @@ class Player:
         """Play for `duration` seconds, or until interrupted, and then end the job."""
         heard_at = 0.0
         try:
-            while duration is None or time.monotonic() - self._began < duration:
+            while duration is None or time.monotonic() - self.began < duration:
                 began = time.monotonic()
                 try:
                     self._send_round(None)
@@ -56,24 +57,30 @@ class Player:
     def _send_round(self, end: Exit | None) -> None:
         size = self._job.scenario.layout.size
         for first in range(0, size, _REPORTS_PER_POST):
-            ranks = range(first, min(first + _REPORTS_PER_POST, size))
-            reports = {rank: report for rank in ranks if (report := self._report(rank, end))}
+            reports = self.reports(range(first, min(first + _REPORTS_PER_POST, size)), end)
             try:
                 reply = self._connection.post(
                     [msgspec.json.encode(r) for r in reports.values()], 30
                 )
             except (OSError, HTTPException, Refused) as error:
                 raise Unreachable(str(error)) from None
+            self.take(reports, reply)
+
+    def reports(self, ranks: range, end: Exit | None = None) -> dict[int, Report]:
+        return {rank: report for rank in ranks if (report := self._report(rank, end))}
+
+    def take(self, reports: dict[int, Report], reply: dict[str, Any]) -> None:
+        if reports:
             self._interval = reply["interval"]
-            for receipt in reply["receipts"]:
-                if receipt["error"]:
-                    raise Unreachable(receipt["error"])
-                rank = int(receipt["process"].rpartition("-")[2])
-                self._settle(rank, reports[rank], receipt["wants"])
+        for receipt in reply["receipts"]:
+            if receipt.get("error"):
+                raise Unreachable(receipt["error"])
+            rank = int(receipt["process"].rpartition("-")[2])
+            self._settle(rank, reports[rank], receipt.get("wants", []))
 
     def _report(self, rank: int, end: Exit | None) -> Report | None:
         job, now = self._job, time.monotonic()
-        seen = job.state(rank, now - self._began, rank in self._asked)
+        seen = job.state(rank, now - self.began, rank in self._asked)
         if seen is None or rank in self._ended:
             return None
         state, threads = seen
@@ -84,7 +91,7 @@ class Player:
         return Report(
             process=f"{job.run}-{rank}",
             clock=now,
-            started=self._began,
+            started=self.began,
             state=state,
             identity=None if rank in self._known else job.identity(rank),
             stacks=threads if threads and threads is not self._stacks.get(rank) else None,

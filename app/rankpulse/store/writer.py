@@ -83,7 +83,7 @@ class Writer:
             # Those whom we turn away must not be taken for silent.
             if stuck or key == NEWCOMERS:
                 self._note_outage(time.time())
-            else:
+            if key != NEWCOMERS:
                 self._refused_worlds[key] = time.time()
         raise Overloaded
 
@@ -124,15 +124,18 @@ class Writer:
             return batch
 
     def _commit(self, batch: list[_Request]) -> list[Answer | Exception]:
+        refused = dict(self._refused_worlds)
         try:
             with self._database.writing() as connection:
                 stored = reports.store(connection, [a for each in batch for a in each.arrivals])
-                worlds.note_refusals(connection, self._take_refusals())
+                worlds.note_refusals(connection, refused)
         except Exception as error:
             if len(batch) == 1 or isinstance(error, UNAVAILABLE):
                 return [error] * len(batch)
             # One request's fault must not fail those that it was batched with.
             return [outcome for request in batch for outcome in self._commit([request])]
+        with self._changed:
+            self._refused_worlds = dict(self._refused_worlds.items() - refused.items())
         if len(self._lane_of) > _MAX_SENDERS:
             self._lane_of = {}
         answers: list[Answer | Exception] = []
@@ -146,11 +149,6 @@ class Writer:
             answers.append((stored.receipts[first:end], interval))
         self.stored += end
         return answers
-
-    def _take_refusals(self) -> dict[int, float]:
-        with self._changed:
-            taken, self._refused_worlds = self._refused_worlds, {}
-        return taken
 
 
 def _answer(answered: list[tuple[_Request, Answer | Exception]]) -> None:

@@ -30,7 +30,8 @@ def _slowdowns(rank: Rank) -> list[str]:
 
 
 def find(world: World, waits: Waits, now: float) -> Verdict | None:
-    troubled = [(r, found) for r in world.ranks.values() if (found := failures(r) + _slowdowns(r))]
+    with_gpus = [rank for rank in world.ranks.values() if rank.state.gpu]
+    troubled = [(rank, found) for rank in with_gpus if (found := failures(rank) + _slowdowns(rank))]
     if not troubled:
         return None
     troubled.sort(key=lambda item: (not failures(item[0]), item[0].number))

@@ -44,17 +44,18 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
 def camps_at(world: World, group: Group, seq: int) -> Camps:
     """The members whose operation at `seq` is known, by what it is."""
     issued: dict[int, Operation] = {}
+    ranks, key = world.ranks, group.key
     for number in group.ranks:
-        rank = world.ranks.get(number)
-        if state := rank and rank.groups.get(group.key):
+        if (rank := ranks.get(number)) and (state := rank.state_in(key)):
             for entry in (state.pending, *state.recent):
-                if entry and entry.op and entry.seq == seq and not entry.p2p:
-                    issued.setdefault(number, entry)
-    names = {entry.op for entry in issued.values()}
-    sized = [entry for entry in issued.values() if entry.op in SAME_SIZE and entry.dtype]
-    by_size = len(sized) == len(issued) and len({(e.op, e.elements, e.dtype) for e in sized}) > len(
-        names
-    )
+                if entry and entry.seq == seq and entry.op and not entry.p2p:
+                    issued[number] = entry
+                    break
+    shapes = {(entry.op, entry.elements, entry.dtype) for entry in issued.values()}
+    names = {op for op, _, _ in shapes}
+    by_size = len(shapes) > len(names) and all(op in SAME_SIZE and dtype for op, _, dtype in shapes)
+    if len(names) == 1 and not by_size:
+        return {str(names.pop()): issued}
     camps: Camps = defaultdict(dict)
     for number, entry in issued.items():
         size = f" of {entry.elements or 0:,} {entry.dtype} values" if by_size else ""

@@ -17,6 +17,7 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
     firsts = [
         (reading.first_bad, metric != "loss", metric)
         for rank in world.ranks.values()
+        if rank.state.finite
         for metric, reading in rank.state.finite.items()
         if reading.first_bad is not None
     ]

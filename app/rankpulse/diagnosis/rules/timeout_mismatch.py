@@ -13,7 +13,9 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
 
 
 def _shorter_than_world(world: World) -> Verdict | None:
-    given = max((rank.identity.world.timeout or 0 for rank in world.ranks.values()), default=0)
+    given = max([rank.identity.world.timeout or 0 for rank in world.ranks.values()], default=0)
+    if not given:
+        return None
     short = [g for g in world.groups.values() if g.timeout and g.timeout < given and g.size > 1]
     if not short:
         return None

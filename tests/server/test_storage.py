@@ -1,0 +1,183 @@
+import json
+import random
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from alembic import command
+from fastapi.testclient import TestClient
+from sqlalchemy import MetaData, insert
+
+from rankpulse.cli import main
+from rankpulse.diagnosis.settings import Settings
+from rankpulse.server import create_app
+from rankpulse.store import filesystems, retention, summing
+from rankpulse.store.database import Database, migration_config
+from rankpulse.store.retention import Retention
+from rankpulse.store.summaries import Summary
+from tests.support.processes import wait_for
+from tests.support.reports import csv_rows, items, post, report
+from tests.support.server import Server
+from tests.support.stage import Stage
+
+DAY = 86400
+RELEASES = sorted(Path(__file__).with_name("released").glob("*.json"))
+
+
+def steps(*indexes, **metrics):
+    return [{"index": n, "step": n, "metrics": metrics or {"loss": n}} for n in indexes]
+
+
+def prune(database, days_later):
+    while retention.prune(database, Retention(), time.time() + days_later * DAY):
+        pass
+
+
+def holds(new, old):
+    """Whether a reply still has all that it had."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda p: p.stem)
+def test_what_a_release_stored_opens_whole_and_is_never_pruned(database_url, release):
+    """The file holds that release's rows, and what its API then answered."""
+    database, stored = Database(database_url), json.loads(release.read_text())
+    with database.writing() as connection:
+        command.upgrade(migration_config(connection), release.stem)
+        (tables := MetaData()).reflect(connection)
+        for name, rows in stored["tables"].items():
+            connection.execute(insert(tables.tables[name]), rows)
+
+    database.migrate()
+    prune(database, 100_000)
+
+    with TestClient(create_app(database, Settings())) as client:
+        for path, reply in stored["replies"].items():
+            assert holds(client.get(f"/api/v1/{path}").json(), reply), path
+        post(client, report(clock=200, steps=steps(2, 3, 4, 5)))
+        assert [each["index"] for each in items(client, "jobs/1/ranks/0/steps")] == [0, 2, 3, 4, 5]
+    database.close()
+
+
+def test_shuffled_and_repeated_reports_store_each_step_once(client):
+    chance, size = random.Random(7), 10
+    sent = [
+        report(rank, first, world={"size": size}, steps=steps(*range(first, first + 6, 2)))
+        for rank in range(size)
+        for first in range(0, 60, 4)
+    ] * 2
+    chance.shuffle(sent)
+    while sent:
+        post(client, *(sent.pop() for _ in range(min(len(sent), chance.randint(1, 30)))))
+
+    for rank in (0, 9):
+        assert items(client, f"jobs/1/ranks/{rank}/steps") == steps(*range(0, 62, 2))
+    assert {row["finite"] for row in csv_rows(client, "jobs/1/metrics.csv")} == {"10"}
+
+
+def test_a_summary_is_the_same_however_its_values_arrive():
+    chance = random.Random(3)
+    for _ in range(300):
+        values = [
+            chance.choice([chance.gauss(0, 9), 1.0, "NaN"]) for _ in range(chance.randint(1, 9))
+        ]
+        values.append(chance.random())
+        summary, so_far, first = Summary(), [], 0
+        while first < len(values):
+            part = values[first : first + chance.randint(1, 4)]
+            so_far = summary.add(range(first, first + len(part)), part, so_far)
+            so_far, first = so_far if len(so_far) > 2 else [], first + len(part)
+
+        finite = [value for value in values if value != "NaN"]
+        assert (summary.low, summary.high, summary.count) == (min(finite), max(finite), len(values))
+        assert (values[summary.low_rank], values[summary.high_rank]) == (min(finite), max(finite))
+        assert summary.median == pytest.approx(statistics.median(finite))
+        assert summary.mean == pytest.approx(statistics.mean(finite))
+
+
+def test_old_steps_keep_their_summary_and_those_near_an_incident_stay_whole(database):
+    stage, client = Stage(database), TestClient(create_app(database, Settings()))
+    for rank, loss in enumerate([3, 1, 50, 2, 4]):
+        stage.report([{}] * 5, run="calm", only=rank, steps=steps(0, loss=loss))
+        summing.sum_up(database, 1)
+    stage.crash(run="broken", steps=steps(0))
+    summing.sum_up(database, 2)
+
+    prune(database, 0.9)
+    assert len(items(client, "jobs/1/ranks/2/steps")) == 1
+
+    prune(database, 1.1)
+    assert items(client, "jobs/1/ranks/2/steps") == []
+    (row,) = csv_rows(client, "jobs/1/metrics.csv")
+    assert [row[name] for name in ("low", "median", "high", "high_rank")] == [
+        "1.0",
+        "3.0",
+        "50.0",
+        "2",
+    ]
+    assert items(client, "jobs/2/ranks/0/steps") == steps(0)
+
+    prune(database, 91)
+    assert [job["state"] for job in items(client, "jobs")] == ["running"]
+    assert "bad batch" in client.get("/incidents/1").text
+
+
+def test_the_server_prunes_by_itself_as_its_flag_says(processes):
+    server = Server(processes, "--keep-detail=0.0001")
+    post(server.http, report(steps=steps(1)))
+
+    assert csv_rows(server.http, "jobs/1/metrics.csv")[0]["median"] == "1.0"
+    wait_for(lambda: server.steps(0) == [], "the pruning")
+
+
+def test_a_world_has_a_bounded_number_of_metric_names(client):
+    for n in range(6):
+        post(client, report(steps=steps(n, **{f"{n}-{m}": 1 for m in range(64)})))
+
+    assert len(csv_rows(client, "jobs/1/metrics.csv")) == summing.MAX_NAMES
+
+
+def test_a_backup_of_a_running_server_restores(processes, server, tmp_path, capsys):
+    post(server.http, report(steps=steps(1, 2)))
+    backup = ["backup", f"--db={tmp_path / 'rankpulse.db'}", str(tmp_path / "copy.db")]
+
+    assert [main(backup), main(backup)] == [0, 1]
+    assert main(["backup", f"--db={tmp_path / 'typo.db'}", str(tmp_path / "other.db")]) == 1
+
+    assert "exists already" in capsys.readouterr().err and not (tmp_path / "typo.db").exists()
+    assert Server(processes, "--db=copy.db").steps(0) == steps(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [
+        ("/home/me/a.db", "nfs4"),
+        ("/home/local/a.db", None),
+        ("/homely/a.db", None),
+        ("/a b/c", "lustre"),
+    ],
+)
+def test_network_filesystems_are_recognised(tmp_path, path, kind):
+    (tmp_path / "mounts").write_text(
+        "/dev/sda / ext4 rw 0 0\nauto /home autofs rw 0 0\nfiler:/h /home nfs4 rw 0 0\n"
+        "/dev/sdb /home/local xfs rw 0 0\nmds:/x /a\\040b lustre rw 0 0\n"
+    )
+
+    assert filesystems.network_type(Path(path), tmp_path / "mounts") == kind
+
+
+def test_sqlite_on_a_network_filesystem_gets_a_warning_with_the_cure(processes):
+    script = (
+        "import sys, rankpulse.cli, rankpulse.store.filesystems as f;"
+        "f.network_type = lambda path: 'nfs4'; sys.exit(rankpulse.cli.main())"
+    )
+    server = Server(processes, command=[sys.executable, "-c", script])
+
+    assert re.search(r"\(nfs4\).*local disk.*Postgres", server.process.log.read_text())
