@@ -42,7 +42,7 @@ for step in range(330):
         dist.all_reduce(torch.ones(1), group=group)
     optimizer.step()
 found = {"cpu": (agent_seconds() - used) / (time.monotonic() - began)}
-found["memory"] = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+found["memory"] = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
 steps = iter(range(10**6))
 call = lambda: rankpulse.step(next(steps), loss=1.0, lr=0.1, tokens=2.0)
 found["step"] = statistics.median(timeit.repeat(call, number=500, repeat=7)) / 500
@@ -93,7 +93,7 @@ def measure(processes: Processes, pairs: int) -> None:
     print(f"import and attach: {(start_up(server) - start_up(None)) * 1000:.1f} ms")
     watched, alone = (result(processes, start(processes, PACED, 1, s)) for s in (server, None))
     print(f"agent's threads: {watched['cpu']:.2%} of a core")
-    print(f"agent's memory: {watched['memory'] - alone['memory']:.1f} MB")
+    print(f"agent's memory: {(watched['memory'] - alone['memory']) / 2**20:.1f} MB")
     print(f"step() with three metrics: {watched['step'] * 1e6:.1f} µs")
 
     wait_for(lambda: not processes.descendants("rankpulse-witness"), "the last witness to leave")

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import random
-import statistics
+
 import sys
 import time
 from collections import Counter, defaultdict
@@ -104,7 +105,7 @@ async def browse(port: int, job: int, times: dict[str, list[float]]) -> None:
 
 
 def p95(values: list[float]) -> str:
-    return f"{statistics.quantiles(values, n=20, method='inclusive')[-1] * 1000:.0f} ms"
+    return f"{sorted(values)[math.ceil(0.95 * len(values)) - 1] * 1000:.0f} ms"
 
 
 async def play(server: Server, case: str) -> None:

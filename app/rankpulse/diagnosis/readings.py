@@ -13,6 +13,8 @@ MAX_GROUPS = 256
 # Postgres cannot store NUL in text.
 Name = Annotated[str, Meta(max_length=300, pattern=r"^[^\x00]*$")]
 Key = Annotated[str, Meta(min_length=1, max_length=100, pattern=r"^[^\x00]*$")]
+# For what stays inside a stored document, where NUL is escaped. Patterns are slow to check.
+Word = Annotated[str, Meta(min_length=1, max_length=100)]
 Line = Annotated[str, Meta(max_length=300)]
 Text = Annotated[str, Meta(max_length=8000)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -45,13 +47,13 @@ class Thread(Reading):
 class Operation(Reading):
     """A collective, send or receive. With no `op`, all that is known is that it exists."""
 
-    op: Key | None = None
+    op: Word | None = None
     seq: Count | None = None
     done: bool = False
     issued: Seconds | None = None  # Only orders one rank's operations.
     started: bool | None = None
     elements: Count | None = None
-    dtype: Key | None = None
+    dtype: Word | None = None
     p2p: bool = False
     to: Peers = ()
     source: Peers = ()
@@ -67,7 +69,7 @@ class Rhythm(Reading):
 
 
 class GroupState(Reading):
-    key: Key
+    key: Word
     seq: Count = 0
     exact: bool = True
     still: Seconds = 0
@@ -217,8 +219,8 @@ class Identity(Reading):
     wrapper_pid: Count | None = None
     device: Name = "cpu"
     gpu: Line | None = None
-    versions: Annotated[dict[Key, Line], Meta(max_length=32)] = {}
-    settings: Annotated[dict[Key, Line], Meta(max_length=64)] = {}
+    versions: Annotated[dict[Word, Line], Meta(max_length=32)] = {}
+    settings: Annotated[dict[Word, Line], Meta(max_length=64)] = {}
     witnessed: bool = False
     groups: Annotated[list[Group], Meta(max_length=MAX_GROUPS)] = []
     gaps: Annotated[tuple[Line, ...], Meta(max_length=16)] = ()
