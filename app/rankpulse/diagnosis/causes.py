@@ -25,6 +25,7 @@ _PATTERNS: tuple[tuple[Cause, str], ...] = (
     ("cancel", r"(^|which followed )KeyboardInterrupt|SignalException"),
     ("cancel", r"is killed by signal: (Terminated|Interrupt|Hangup)"),
     ("device_oom", r"OutOfMemoryError|(CUDA|HIP|XPU)( error:)? out of memory|STATUS_ALLOC_FAILED"),
+    ("device_oom", r"Cuda failure( \d+)? 'out of memory'"),
     ("host_oom", r"(^|\W)MemoryError|DefaultCPUAllocator: (can't allocate|not enough)|bad_alloc"),
     ("device", r"(CUDA|HIP) error|cudaError|CUBLAS_STATUS|uncorrectable ECC|device-side assert"),
     ("size_mismatch", r"op\.preamble\.length|Received data size doesn't match|Detected mismatch"),

@@ -100,6 +100,7 @@ class World:
     listening_since: float = 0  # Silence from before this is the server's own doing.
     settings: Settings = field(default_factory=Settings)
     stacks_asked_at: float = 0
+    from_files: bool = False  # Then durations and what ranks were doing are unknown.
 
     @cached_property
     def heard_at(self) -> float:

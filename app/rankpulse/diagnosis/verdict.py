@@ -17,6 +17,7 @@ Kind = Literal[
     "lost",
     "comm_hang",
     "init_hang",
+    "timeout",
     "straggler",
     "nonfinite",
     "timeout_mismatch",
@@ -30,6 +31,12 @@ class Evidence(msgspec.Struct, omit_defaults=True):
     text: str
     quote: str = ""  # Someone else's words: an error, or code to copy.
     stack: list[Frame] = []
+    file: str | None = None  # The log or dump that it was read from.
+    line: int | None = None
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file or ""
 
 
 class Verdict(msgspec.Struct, kw_only=True):

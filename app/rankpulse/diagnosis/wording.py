@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rankpulse.diagnosis.readings import Frame, Operation
-from rankpulse.diagnosis.snapshot import Rank
+from rankpulse.diagnosis.snapshot import Rank, World
 from rankpulse.diagnosis.verdict import Evidence
 
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<(frozen|string)")
@@ -56,6 +56,10 @@ def duration(seconds: float) -> str:
     return f"{round(seconds / 3600, 1):g} h"
 
 
+def lasting(world: World, seconds: float) -> str:
+    return "" if world.from_files else f" for {duration(seconds)}"
+
+
 def moment(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(max(0, at)))
 
@@ -78,7 +82,7 @@ def place(rank: Rank) -> str:
 def who(subjects: list[Rank]) -> str:
     hosts = sorted({rank.identity.host for rank in subjects})
     where = ", ".join(hosts) if len(hosts) <= 2 else count(len(hosts), "host")
-    return f"{ranks(rank.number for rank in subjects)} on {where}"
+    return ranks(rank.number for rank in subjects) + (f" on {where}" if all(hosts) else "")
 
 
 def operation(entry: Operation) -> str:

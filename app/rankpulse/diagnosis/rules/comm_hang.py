@@ -9,12 +9,12 @@ from rankpulse.diagnosis.verdict import Evidence, Kind, Verdict
 from rankpulse.diagnosis.waits import Stop, Waits
 
 # In these, some members finish before others have begun.
-_FINISH_EARLY = {None, "BROADCAST", "REDUCE", "GATHER", "SCATTER", "COALESCED"}
+FINISH_EARLY = {None, "BROADCAST", "REDUCE", "GATHER", "SCATTER", "COALESCED"}
 _DEVICE_ADVICE = (
     "Check that GPU: `nvidia-smi -q` and `dmesg | grep -i xid` on its host. If it is healthy, "
     "a kernel never ended; rerun with CUDA_LAUNCH_BLOCKING=1 to find it."
 )
-_NETWORK_ADVICE = (
+NETWORK_ADVICE = (
     "Check the links and GPUs of this group's hosts (`ibstat`, `dmesg`). Rerun with "
     "TORCH_NCCL_ENABLE_TIMING=1, which shows a GPU that never starts the operation, and "
     "NCCL_DEBUG=WARN, which shows a failed link."
@@ -39,19 +39,19 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
     operation = f"{wording.operation(stop.operation)} of {stop.group.label}"
     evidence = [*wording.stacks(named or [world.ranks[n] for n in stop.waiters])]
     kind: Kind = "comm_hang"
-    advice = _NETWORK_ADVICE
+    advice = NETWORK_ADVICE
     if named:
         kind, advice = "stall", _DEVICE_ADVICE
         if any(world.is_silent(rank) or rank.state.frozen for rank in named):
             kind = "lost" if all(map(world.is_silent, named)) else "stall"
             advice = "Check that its host is up and reachable, and that nothing has stopped it."
         summary = f"{wording.who(named)} {wording.verb(culprits, 'has', 'have')} not finished"
-        summary += f" {operation} for {wording.duration(seconds)}: {reason}"
+        summary += f" {operation}{wording.lasting(world, seconds)}: {reason}"
     elif stop.operation.seq is None and stop.inferred:
         summary = f"{operation} has not finished for {wording.duration(seconds)}, cause unknown"
     else:
         entered = "some members have finished" if stop.finished else "every member has entered"
-        summary = f"{operation} has hung for {wording.duration(seconds)} though {entered} it"
+        summary = f"{operation} has hung{wording.lasting(world, seconds)} though {entered} it"
         summary += ": the network or one GPU" if stop.group.backend != "gloo" else ": the network"
     if stop.inferred:
         evidence.append(
@@ -88,7 +88,7 @@ def _blame(world: World, knot: list[Stop]) -> tuple[list[Rank], str]:
     if stopped := [r for r in ranks if r.state.frozen and r.state.frozen.why == "stopped"]:
         return stopped, "it entered, and was then stopped"
     if len(knot) == 1 and not stop.inferred and stop.group.backend != "gloo":
-        if len(ranks) == 1 and stop.operation.op not in _FINISH_EARLY and not stop.operation.p2p:
+        if len(ranks) == 1 and stop.operation.op not in FINISH_EARLY and not stop.operation.p2p:
             return ranks, "every other member has, so its GPU or its watchdog is stuck"
         if {entry.started for entry in entries.values()} == {True, False}:
             late = [rank for rank in ranks if not entries[rank.number].started]

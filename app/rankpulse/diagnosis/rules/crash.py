@@ -54,21 +54,26 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
         evidence.append(Evidence(f"Before the crash: {earlier.summary}"))
     culprits = sorted(rank.number for rank in first)
     evidence += fallout_evidence(deaths, culprits)
-    at_step = "" if lead.state.step is None else f" after step {lead.state.step}"
-    advice = _ADVICE["killed"] if cause == "cancel" else _ADVICE[cause]
     return Verdict(
         kind="oom" if cause in ("device_oom", "host_oom") else "crash",
         severity="critical",
-        summary=wording.sentence(
-            f"{wording.who(first)} {_manner(lead, cause)}"
-            f"{wording.place(lead)}{at_step}{_reason(lead)}"
-        ),
+        summary=wording.sentence(f"{wording.who(first)} {story(lead, cause)}"),
         culprits=culprits,
         waiting=[number for number in waits.waiting if number not in culprits],
         evidence=evidence,
-        advice=_ADVICE.get(end.signal or "", advice) if cause == "crash" else advice,
+        advice=advice(lead, cause),
         since=lead.seen_at,
     )
+
+
+def story(rank: Rank, cause: Cause) -> str:
+    at_step = "" if rank.state.step is None else f" after step {rank.state.step}"
+    return f"{_manner(rank, cause)}{wording.place(rank)}{at_step}{_reason(rank)}".rstrip(",")
+
+
+def advice(rank: Rank, cause: Cause) -> str:
+    usual = _ADVICE["killed" if cause == "cancel" else cause]
+    return _ADVICE.get(exit_of(rank).signal or "", usual) if cause == "crash" else usual
 
 
 def circumstances(world: World, rank: Rank) -> str:

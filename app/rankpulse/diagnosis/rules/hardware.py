@@ -8,7 +8,7 @@ from rankpulse.diagnosis.verdict import Evidence, Verdict
 from rankpulse.diagnosis.waits import Waits
 
 # Others, such as 13, 31 and 43, usually come from the application's own kernels.
-_HARDWARE_XIDS = {48, 62, 64, 74, 79, 95, 119, 120, 140}
+HARDWARE_XIDS = {48, 62, 64, 74, 79, 95, 119, 120, 140}
 _MAX_LISTED = 8
 
 
@@ -19,7 +19,7 @@ def failures(rank: Rank) -> list[str]:
     found = ["that it has fallen off the bus"] if gpu.lost else []
     if gpu.ecc_errors:
         found.append(wording.count(gpu.ecc_errors, "uncorrected ECC error"))
-    return found + [f"Xid {xid}" for xid in gpu.xids if xid in _HARDWARE_XIDS]
+    return found + [f"Xid {xid}" for xid in gpu.xids if xid in HARDWARE_XIDS]
 
 
 def _slowdowns(rank: Rank) -> list[str]:

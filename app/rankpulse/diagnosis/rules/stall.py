@@ -68,7 +68,7 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
             what = f"rank {awaited[0].number}{what.removeprefix('it')}"
         summary = (
             f"{wording.who(awaited)} {wording.verb(named, 'has', 'have')} not "
-            f"{_missed(stop)} for {wording.duration(longest)}: {what}"
+            f"{_missed(stop)}{wording.lasting(world, longest)}: {what}"
         )
         advice = _ADVICE[cause].format(pid=awaited[0].identity.pid, host=awaited[0].identity.host)
         if kind == "lost":  # With its neighbours, whether or not anyone waits for them yet.
@@ -182,6 +182,8 @@ def _condition(world: World, rank: Rank) -> tuple[Kind, str, str]:
     cause = "starting" if kind == "init_hang" else state.phase if state.phase in _ADVICE else ""
     if doing:
         return kind, cause or "", f"it is {doing}{place}"
+    if world.from_files:
+        return kind, "", f"it was{place}" if place else "it did not log what it was doing"
     busy = state.activity == "busy" or patience.is_working(world, rank)
     return kind, cause or "", f"it is {'busy' if busy else 'blocked'}{place}"
 
