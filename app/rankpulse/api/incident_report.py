@@ -1,18 +1,17 @@
-"""An incident as Markdown, in which a job's own text cannot become markup, a link or a mention."""
+"""An incident as Markdown."""
 
 from __future__ import annotations
 
-import re
-
 from rankpulse.diagnosis import wording
-from rankpulse.diagnosis.readings import Frame
 from rankpulse.store.incidents import IncidentRecord
+from rankpulse.views import markdown
+from rankpulse.views.view import Culprit
 
 
 def as_markdown(incident: IncidentRecord, now: float) -> str:
-    picture = incident.picture
-    culprits = ", ".join(f"rank {c.rank} on {c.host} ({c.device})" for c in picture.culprits)
-    facts = {
+    picture, lasted = incident.picture, incident.lasted(now)
+    culprits = ", ".join(map(_culprit, picture.culprits))
+    facts: dict[str, object] = {
         "Job": incident.job_name + " (simulated)" * incident.simulated,
         "Ranks": f"{incident.world_size:,}, of which {len(incident.waiting):,} waited",
         "Severity": incident.severity,
@@ -21,35 +20,13 @@ def as_markdown(incident: IncidentRecord, now: float) -> str:
         "SeqNum": incident.seq,
         "Group": picture.group or incident.group,
         "Step": incident.step,
-        "Lasted": wording.duration(incident.lasted(now)),
+        "Lasted": wording.duration(lasted) if lasted or incident.since else None,
     }
-    rows = [
-        f"| {name} | {_text(str(value))} |" for name, value in facts.items() if value is not None
-    ]
-    parts = [
-        f"## {_text(incident.job_name)}: {_text(incident.kind)}",
-        _text(incident.summary),
-        "\n".join(["| | |", "|---|---|", *rows]),
-        f"**What to do.** {_text(incident.advice.replace('`', ''))}",
-        "### Evidence",
-    ]
-    for evidence in incident.evidence:
-        parts.append(_text(evidence.text))
-        parts += [_block(quoted) for quoted in (evidence.quote, _trace(evidence.stack)) if quoted]
-    events = [f"- {wording.moment(each.at)}: {_text(each.text)}" for each in incident.timeline]
+    parts = markdown.verdict(f"{incident.job_name}: {incident.kind}", incident, facts)
+    events = [f"- {wording.moment(e.at)}: {markdown.text(e.text)}" for e in incident.timeline]
     return "\n\n".join([*parts, "### Timeline", "\n".join(events)]) + "\n"
 
 
-def _trace(stack: list[Frame]) -> str:
-    lines = (f'File "{f.file}", line {f.line}, in {f.function}\n  {f.code}'.rstrip() for f in stack)
-    return "\n".join(lines)
-
-
-def _text(words: str) -> str:
-    escaped = re.sub(r"([\\`*_\[\]<>|~&#!])", r"\\\1", " ".join(words.split()))
-    return escaped.replace("@", "@\u200b").replace("://", ":\u200b//")
-
-
-def _block(words: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", words))])
-    return f"{fence}text\n{words}\n{fence}"
+def _culprit(culprit: Culprit) -> str:
+    host = f" on {culprit.host}" if culprit.host else ""
+    return f"rank {culprit.rank}{host}" + (f" ({culprit.device})" if culprit.device else "")
