@@ -1,0 +1,75 @@
+"""Diagnose a job that was not watched, from its logs and Flight Recorder dumps."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from rankpulse.cli.options import Failure, needs_dependencies
+
+_QUIET_SECONDS = 1.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        metavar="PATH",
+        help="logs, dumps, folders or archives; - or none reads standard input",
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--json", action="store_true", help='print {"verdicts": [...], "notes": [...]}'
+    )
+    form.add_argument("--markdown", action="store_true", help="print a report for a bug tracker")
+
+
+def main(options: argparse.Namespace) -> int:
+    if not options.paths and sys.stdin.isatty():
+        raise Failure("give a log, a dump or a folder, as in: rankpulse analyze slurm-123.out", 2)
+    with needs_dependencies():
+        from rankpulse.postmortem import report
+        from rankpulse.postmortem.analysis import analyze
+        from rankpulse.postmortem.inputs import BadInput, Input
+    inputs = [
+        Input("<stdin>", None) if path == "-" else Input(path, Path(path))
+        for path in dict.fromkeys(options.paths or ["-"])
+    ]
+    progress = _Progress()
+    try:
+        analysis = analyze(inputs, time.time(), progress.show)
+    except BadInput as problem:
+        raise Failure(report.printable(str(problem))) from None
+    finally:
+        progress.clear()
+    if options.json:
+        text = report.as_json(analysis)
+    elif options.markdown:
+        text = report.as_markdown(analysis)
+    else:
+        text = report.as_text(analysis, min(100, shutil.get_terminal_size().columns))
+    sys.stdout.buffer.write(f"{text}\n".encode())
+    return 0
+
+
+class _Progress:
+    """One line that is rewritten on a terminal, and a line now and then anywhere else."""
+
+    def __init__(self) -> None:
+        self._on_terminal, self._shown = sys.stderr.isatty(), False
+        self._interval = 0.2 if self._on_terminal else 5
+        self._due = time.monotonic() + _QUIET_SECONDS
+
+    def show(self, name: str, read: int) -> None:
+        if time.monotonic() >= self._due:
+            self.clear()
+            self._due, self._shown = time.monotonic() + self._interval, True
+            line = f"Read {read / 1e6:,.0f} MB, now in {name[-50:]!r}"
+            print(line, end="" if self._on_terminal else "\n", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._shown and self._on_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Diagnoses a job that nobody watched, from its logs and Flight Recorder dumps."""

@@ -1,0 +1,114 @@
+"""From files to verdicts."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.engine import Diagnosis
+from rankpulse.diagnosis.verdict import Evidence, Verdict
+from rankpulse.postmortem import attempts, dumps, excerpts, judgement, logs
+from rankpulse.postmortem.facts import Death, Dismissal, Facts
+from rankpulse.postmortem.inputs import BadInput, Input, Progress, Stream, Unpacker
+from rankpulse.postmortem.sandbox import Exhausted, Sandbox
+from rankpulse.postmortem.scene import Scene
+
+MAX_FACTS = 1_000_000
+_MAX_NOTES = 20
+_DUMP_SECONDS = 20
+
+
+@dataclass
+class Analysis:
+    attempts: list[Diagnosis] = field(default_factory=list)  # Oldest first.
+    notes: list[str] = field(default_factory=list)
+    logs: int = 0
+    dumps: int = 0
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """The failure that ended the job first, then earlier ones, then the advisories."""
+        found = [verdict for attempt in reversed(self.attempts) for verdict in attempt.verdicts]
+        return sorted(found, key=lambda verdict: not verdict.is_failure)
+
+    @property
+    def files(self) -> str:
+        counts = ((self.logs, "log"), (self.dumps, "dump"))
+        return " and ".join(wording.count(*each) for each in counts if each[0])
+
+
+def analyze(inputs: list[Input], now: float, progress: Progress = lambda *_: None) -> Analysis:
+    analysis = Analysis()
+    read_logs, read_dumps = _read(inputs, analysis, progress)
+    if not (analysis.logs or analysis.dumps):
+        raise BadInput(" ".join(["there is no log or dump to read.", *analysis.notes[:3]]))
+    runs = attempts.separate(read_logs)
+    for number, facts in list(enumerate(runs, 1))[-attempts.MAX_ATTEMPTS :]:
+        # Each attempt's dumps overwrite those of the one before.
+        scene = Scene(facts, read_dumps if facts is runs[-1] else [], now)
+        found = judgement.judge(scene)
+        for verdict in found.verdicts if len(runs) > 1 else ():
+            verdict.evidence.append(Evidence(f"This was attempt {number} of {len(runs)}."))
+        analysis.attempts.append(found)
+    analysis.notes += _remarks(scene, found)
+    if (more := len(analysis.notes) - _MAX_NOTES) > 0:
+        analysis.notes[_MAX_NOTES:] = [f"There are {wording.count(more, 'more note')}."]
+    return analysis
+
+
+def _read(
+    inputs: list[Input], analysis: Analysis, progress: Progress
+) -> tuple[list[Facts], list[dumps.Dump]]:
+    read_logs: list[Facts] = []
+    by_rank: dict[int, dumps.Dump] = {}
+    notes, facts = analysis.notes, 0
+    with closing(Sandbox(_DUMP_SECONDS)) as sandbox:
+        for stream in Unpacker(notes, progress).streams(inputs):
+            if dumps.is_dump(stream.head):
+                if dump := _read_dump(stream, sandbox, notes):
+                    _keep_the_latest(dump, by_rank, notes)
+            elif excerpts.is_text(stream.head):
+                read_logs.append(logs.read(stream, notes))
+                if (facts := facts + len(read_logs[-1])) > MAX_FACTS:
+                    raise BadInput(f"the logs hold more than {MAX_FACTS:,} errors: give fewer")
+            else:
+                notes.append(f"{stream.name} is neither text nor a dump, and is not used.")
+    analysis.logs, analysis.dumps = len(read_logs), len(by_rank)
+    return read_logs, [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def _read_dump(stream: Stream, sandbox: Sandbox, notes: list[str]) -> dumps.Dump | None:
+    content = bytearray()
+    while len(content) <= dumps.MAX_DUMP_BYTES and (chunk := stream.content.read(1 << 20)):
+        content += chunk
+    try:
+        if len(content) > dumps.MAX_DUMP_BYTES:
+            raise dumps.BadDump(f"is larger than the {dumps.MAX_DUMP_BYTES >> 20} MiB of a dump")
+        return sandbox.call(dumps.read, stream.name, bytes(content))
+    except dumps.BadDump as problem:
+        notes.append(f"{stream.name} {problem}, and is not used.")
+    except Exhausted:
+        notes.append(f"{stream.name} takes too much time or memory to load, and is not used.")
+    return None
+
+
+def _keep_the_latest(dump: dumps.Dump, by_rank: dict[int, dumps.Dump], notes: list[str]) -> None:
+    if other := by_rank.get(dump.rank):
+        older, dump = sorted((other, dump), key=lambda each: each.written_after)
+        notes.append(f"{older.file} is not used: {dump.file} is as new a dump of rank {dump.rank}.")
+    by_rank[dump.rank] = dump
+
+
+def _remarks(scene: Scene, found: Diagnosis) -> list[str]:
+    remarks = []
+    if missing := scene.dumps and set(range(scene.world.size)) - {d.rank for d in scene.dumps}:
+        remarks.append(f"There is no dump of {wording.ranks(missing)}.")
+    if found.failure is None:
+        stopped = [*scene.facts.of(Dismissal), *scene.endings.deaths]
+        caught = [death for death in scene.facts.of(Death) if death.survived]
+        if stopped:
+            remarks.append(f"The job was stopped from outside ({stopped[0].cited('').source}).")
+        if caught:
+            remarks.append(f"Training went on after an exception ({caught[-1].cited('').source}).")
+    return remarks

@@ -1,0 +1,213 @@
+"""Decides which of the deaths in the logs began the failure."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+from rankpulse.diagnosis.causes import Cause, cause_of
+from rankpulse.diagnosis.deaths import FALLOUT
+from rankpulse.postmortem.facts import (
+    Absence,
+    Arrival,
+    Death,
+    Dismissal,
+    DumpSignal,
+    Fact,
+    Facts,
+    Fingerprint,
+    Frames,
+    Timeout,
+    Trouble,
+    earliest,
+)
+
+# Logs hold more wordings of "my peer has gone" than can be listed, and none may blame its rank.
+_COMMUNICATION = re.compile(
+    r"Dist(Backend|Network|Store)Error|NCCL (error|Error|communicator)|[Gg]loo|Rendezvous\w*Error"
+    r"|Socket Timeout|(?<!\] )(Connection reset by peer|Broken pipe)|nccl\w+Error|c10d"
+)
+_OWN_MISTAKE = re.compile(
+    r"ncclInvalid|invalid (usage|argument)|[Uu]nhandled ?[Cc]uda|^(Value|Type)"
+)
+_MEMORY = ("device_oom", "host_oom")
+
+
+def cause(death: Death) -> Cause:
+    found, said = cause_of(death.exit), death.exit.error or death.exit.output
+    if found == "crash" and _COMMUNICATION.search(said) and not _OWN_MISTAKE.search(said):
+        return "peer"
+    return found
+
+
+class Endings:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._timeouts: list[Fact] = [*facts.of(Timeout), *facts.troubles("heartbeat")]
+        self._timeouts += facts.of(Absence)
+        self._first_timeout = earliest(self._timeouts) if self._timeouts else None
+        self._dismissed = {fact.line.pid: fact for fact in reversed(facts.of(Dismissal))}
+        self._alive_at_timeout = {fact.rank: fact for fact in reversed(facts.of(DumpSignal))}
+        symptoms = [*self._timeouts, *facts.of(Arrival), *facts.of(Fingerprint)]
+        symptoms += [trouble for trouble in facts.of(Trouble) if trouble.kind != "warning"]
+        self._symptoms: dict[int | None, list[Fact]] = defaultdict(list)
+        for symptom in symptoms:
+            self._symptoms[symptom.rank].append(symptom)
+        self.deaths = _by_process(self._fatal())
+        self.fallout = [death for death in self.deaths if cause(death) in FALLOUT]
+        for death in self.fallout:
+            self._symptoms[death.rank].append(death)
+        own = [death for death in self.deaths if self._is_own(death)]
+        self.mute = [death for death in own if _is_mute(death)]
+        self.causes = _first(
+            [death for death in own if not _is_mute(death)] or self._telling_mute()
+        )
+        self._identify_by_launcher()
+
+    def is_victim(self, rank: int | None) -> bool:
+        return rank is not None and bool(self._symptoms.get(rank))
+
+    def _fatal(self) -> list[Death]:
+        deaths = self._facts.of(Death)
+        # A rank that goes on to wait for others has outlived its exception.
+        fatal = [
+            death
+            for death in deaths
+            if not (death.maybe_caught and (death.survived or self.is_victim(death.rank)))
+            or cause(death) in FALLOUT
+        ]
+        exited = any(death.exit.code for death in fatal)
+        if exited and not self._symptoms and all(death.launcher for death in fatal):
+            # A buffer can make old steps appear after the traceback.
+            return [death for death in deaths if death.maybe_caught][-1:] + fatal
+        return [death for death in fatal if not death.survived or self._symptoms]
+
+    def _is_own(self, death: Death) -> bool:
+        why = cause(death)
+        if why in (*FALLOUT, "cancel", "clean"):
+            return False
+        if death.rank is not None and any(s.precedes(death) for s in self._symptoms[death.rank]):
+            return False
+        if why == "killed" or _is_mute(death):
+            cancel = self._dismissed.get(0)
+            if (cancel and not death.precedes(cancel)) or (
+                self._dismissed.get(death.line.pid or -1)
+            ):
+                return False
+            if any(cause(each) == "cancel" and not each.launcher for each in self._before(death)):
+                return False
+        return not self._follows_a_timeout(death, why)
+
+    def _before(self, death: Death) -> list[Death]:
+        return [each for each in self.deaths[:100] if each is not death and each.precedes(death)]
+
+    def _follows_a_timeout(self, death: Death, why: Cause) -> bool:
+        first = self._first_timeout
+        if first is None or death.precedes(first) or (why == "host_oom" and death.launcher):
+            return False  # Schedulers tell of an OOM kill only when the job ends.
+        if first.line.at and death.line.at:
+            return True
+        if death.launcher:
+            return why == "killed" or first.precedes(death)
+        if death.rank is None:
+            return first.precedes(death) and why not in _MEMORY
+        # Logs get joined in any order, so only the rank's own lines show that it was still alive.
+        alive = self._alive_at_timeout.get(death.rank)
+        return alive is not None and alive.precedes(death)
+
+    def _telling_mute(self) -> list[Death]:
+        """A death with no message is a cause only where the others' messages are there to read."""
+        symptoms = [each for found in self._symptoms.values() for each in found]
+        if self._timeouts or not symptoms:
+            return []
+        if not self._symptoms[None] and len(named := _named(self.mute)) == 1:
+            return named
+        first = earliest(symptoms)
+        return [d for d in self.mute if d.rank is None and not d.launcher and d.precedes(first)]
+
+    def _identify_by_launcher(self) -> None:
+        """An error with no rank is that of the only rank to exit with one, if none was a victim."""
+        if len(self.causes) != 1 or self.causes[0].rank is not None or self._symptoms[None]:
+            return
+        death, failed = self.causes[0], _named(self.mute)
+        fits = len(failed) == 1 and failed[0].exit.signal == death.exit.signal
+        hosts = {each.line.pid for each in self.deaths if each.launcher == "torchrun"} - {0}
+        if fits and len(hosts) <= 1 and failed[0].line.file == death.line.file:
+            self.causes = [_identified(death, failed[0])]
+
+
+def _is_mute(death: Death) -> bool:
+    """Victims end in these two ways as well, and the lines that would tell may be missing."""
+    end = death.exit
+    return not (end.error or end.output) and (end.signal == "SIGABRT" or end.code == 1)
+
+
+def _named(deaths: list[Death]) -> list[Death]:
+    return [death for death in deaths if death.rank is not None]
+
+
+def _identified(death: Death, report: Death) -> Death:
+    known = report.line
+    return replace(death, line=replace(death.line, rank=known.rank, host=known.host, pid=known.pid))
+
+
+def _by_process(deaths: list[Death]) -> list[Death]:
+    """One death may be told by the process, by two signal handlers and by its launcher."""
+    accounts: dict[object, list[Death]] = defaultdict(list)
+    for death in deaths:
+        line = death.line
+        if line.rank is not None:
+            accounts[line.rank].append(death)
+        else:
+            accounts["unnamed", line.pid or (bool(death.launcher), signature(death))].append(death)
+    return [_merged(each) for each in accounts.values()]
+
+
+def _merged(accounts: list[Death]) -> Death:
+    lead = min(accounts, key=lambda d: (bool(d.launcher), _is_mute(d), not d.exit.host_oom))
+    alike = [each for each in accounts if signature(each) == signature(lead)]
+    stacks = (each.frames for each in (*alike, *accounts) if each.frames)
+    line = replace(
+        lead.line,
+        host=next((each.line.host for each in accounts if each.line.host), ""),
+        pid=next((each.line.pid for each in accounts if each.line.pid), 0),
+    )
+    return replace(lead, line=line, frames=next(stacks, Frames()))
+
+
+def signature(death: Death) -> object:
+    end = death.exit
+    said = re.sub(r"^[\w.]+Error: (?=CUDA)|[\d.]+|\n.*", "", end.error or end.output)
+    return end.signal, end.code, end.host_oom, said[:45]
+
+
+def _first(own: list[Death]) -> list[Death]:
+    """The death that came first, and those of other ranks that died the same way."""
+    if not own:
+        return []
+    best = min(map(_doubt, own))
+    lead = earliest([death for death in own if _doubt(death) == best])
+    out_of_memory = [death for death in own if death.exit.host_oom]
+    killed = [death for death in _named(own) if cause(death) == "killed"]
+    if out_of_memory and killed and cause(lead) in ("killed", "host_oom"):
+        lead = out_of_memory[0]
+        if lead.rank is None and not lead.line.pid:
+            return [_identified(lead, death) for death in killed]
+    alike = [death for death in own if signature(death) == signature(lead)]
+    frames = next((death.frames for death in alike if death.frames), Frames())
+    named = _named(alike)
+    if len(named) > 1:
+        return named
+    only = (named or [lead])[0]
+    told = lead if only.launcher and not lead.launcher else only
+    return [replace(_identified(told, only), frames=only.frames or frames)]
+
+
+def _doubt(death: Death) -> int:
+    """Helper processes raise errors too, and a launcher's report alone says least."""
+    if death.rank is not None or cause(death) in (*_MEMORY, "device"):
+        return 0
+    if death.launcher:
+        return 1 if cause(death) == "crash" and death.exit.signal else 3
+    return 2 if death.exit.error else 0

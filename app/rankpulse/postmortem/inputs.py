@@ -1,0 +1,179 @@
+"""Turns paths into streams of logs and dumps. Archives are read in place, never extracted."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import re
+import shutil
+import sys
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+MAX_FILES = 20_000
+MAX_NESTING = 4
+MAX_UNPACKED_BYTES = 8 << 30
+_HEAD_BYTES = 4096
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+}
+# A run's folder also holds its checkpoints and its code, which quotes the errors that we look for.
+_NEVER_LOGS = re.compile(r"\.(pth?|ckpt|bin|safetensors|distcp|np[yz]|pyc?|so|whl)$")
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    RuntimeError,  # Such as a zip's password, or its unknown method.
+    zlib.error,
+    lzma.LZMAError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
+
+Progress = Callable[[str, int], None]
+
+
+class BadInput(Exception):
+    """Nothing can be concluded from these files. The message is meant for the user."""
+
+
+class Input(NamedTuple):
+    name: str
+    path: Path | None  # None is standard input.
+
+
+@dataclass
+class Stream:
+    name: str
+    head: bytes
+    content: IO[bytes]  # From its first byte.
+
+
+class Unpacker:
+    def __init__(self, notes: list[str], progress: Progress) -> None:
+        self._notes, self._progress = notes, progress
+        self._files = self._read = self._unpacked = 0
+
+    def streams(self, inputs: list[Input]) -> Iterator[Stream]:
+        for name, path in inputs:
+            if path is None:
+                yield from self._unpack(name, sys.stdin.buffer, 0)
+            elif path.is_dir():
+                for file in _files_under(path):
+                    yield from self._open(str(name / file.relative_to(path)), file)
+            elif path.exists():
+                yield from self._open(name, path)
+            else:
+                raise BadInput(f"{name} does not exist")
+
+    def _open(self, name: str, path: Path) -> Iterator[Stream]:
+        try:
+            with path.open("rb") as file:
+                yield from self._unpack(name, file, 0)
+        except OSError as error:
+            self._notes.append(f"{name} cannot be read: {error.strerror}.")
+
+    def _unpack(self, name: str, source: IO[bytes], depth: int) -> Iterator[Stream]:
+        name = os.fsencode(name).decode(errors="replace")[-300:]
+        if depth > MAX_NESTING:
+            raise BadInput(f"{name} is packed more than {MAX_NESTING} levels deep")
+        raw = _Metered(source, lambda size: self._count(name, size, depth))
+        content, head = io.BufferedReader(raw), raw.head
+        opener = next((how for magic, how in _COMPRESSIONS.items() if head.startswith(magic)), None)
+        try:
+            if opener:
+                yield from self._unpack(name, opener(content), depth + 1)
+            elif head.startswith(b"PK\x03\x04"):
+                yield from self._unzip(name, content, depth + 1)
+            elif head[257:262] == b"ustar":
+                yield from self._untar(name, content, depth + 1)
+            elif head:
+                self._count_file()
+                yield Stream(name, head, content)
+        except _DAMAGE as error:
+            raw.damage = error
+        if raw.damage:
+            self._notes.append(f"{name} is damaged ({raw.damage}). What came before that is used.")
+
+    def _unzip(self, name: str, content: IO[bytes], depth: int) -> Iterator[Stream]:
+        with tempfile.TemporaryFile() as copy:  # A zip's index is at its end.
+            shutil.copyfileobj(content, copy)
+            with zipfile.ZipFile(copy) as archive:
+                for member in archive.infolist():
+                    if member.is_dir() or _is_ignored(member.filename):
+                        continue
+                    with archive.open(member) as file:
+                        yield from self._unpack(f"{name}/{member.filename}", file, depth)
+
+    def _untar(self, name: str, content: IO[bytes], depth: int) -> Iterator[Stream]:
+        with tarfile.open(fileobj=content, mode="r|", bufsize=1 << 16) as archive:
+            for member in archive:
+                wanted = member.isfile() and member.size and not _is_ignored(member.name)
+                if wanted and (file := archive.extractfile(member)):
+                    yield from self._unpack(f"{name}/{member.name}", file, depth)
+                else:
+                    self._count_file()  # tarfile remembers every member.
+
+    def _count_file(self) -> None:
+        self._files += 1
+        if self._files > MAX_FILES:
+            raise BadInput(f"there are more than {MAX_FILES:,} files")
+
+    def _count(self, name: str, size: int, depth: int) -> None:
+        self._unpacked += size if depth else 0
+        self._read += 0 if depth else size
+        if self._unpacked > MAX_UNPACKED_BYTES:
+            raise BadInput(f"{name}: archives may unpack to {MAX_UNPACKED_BYTES >> 30} GiB in all")
+        self._progress(name, self._read)
+
+
+class _Metered(io.RawIOBase):
+    """Counts bytes, shows the first ones ahead, and ends early where the source is damaged."""
+
+    def __init__(self, source: IO[bytes], count: Callable[[int], None]) -> None:
+        self._read_some, self._count = getattr(source, "read1", source.read), count
+        self.damage: Exception | None = None
+        self.head = b""
+        while len(self.head) < _HEAD_BYTES and (more := self._take(_HEAD_BYTES)):
+            self.head += more
+        self._unread = self.head
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
+        data = data or self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _take(self, size: int) -> bytes:
+        try:
+            data = b"" if self.damage else self._read_some(size)
+        except _DAMAGE as error:
+            self.damage, data = error, b""
+        self._count(len(data))
+        return data
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        files = (Path(parent, name) for name in sorted(names) if not _is_ignored(name))
+        yield from filter(Path.is_file, files)
+
+
+def _is_ignored(name: str) -> bool:
+    # macOS adds a "._" companion to each file that it packs.
+    return bool(_NEVER_LOGS.search(name)) or name.rpartition("/")[2].startswith("._")

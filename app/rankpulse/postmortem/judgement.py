@@ -1,0 +1,61 @@
+"""Runs the rules over one run of a job."""
+
+from __future__ import annotations
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.engine import Diagnosis
+from rankpulse.diagnosis.verdict import Evidence, Verdict
+from rankpulse.diagnosis.waits import Waits
+from rankpulse.postmortem.facts import Death
+from rankpulse.postmortem.rules import (
+    absence,
+    advisories,
+    broken,
+    death,
+    disagreement,
+    silent_exit,
+    timeout,
+    waits,
+)
+from rankpulse.postmortem.scene import Scene
+
+# The first rule that finds something speaks for the run.
+_RULES = (death, waits, disagreement, absence, broken, timeout, silent_exit)
+
+
+def judge(scene: Scene) -> Diagnosis:
+    failure: Verdict | None = next(filter(None, (rule.find(scene) for rule in _RULES)), None)
+    if failure:
+        failure.since = failure.aborts_at = None
+        for evidence in failure.evidence:
+            if evidence.stack and (source := scene.stack_source(evidence.stack)):
+                evidence.file, evidence.line = source.file, source.line
+        failure.evidence += _against_the_launcher(scene, failure)
+    # The pages show ranks as they stood when the job stopped, so those that waited still do.
+    stood = set(Waits(scene.world).waiting) | {*(failure.culprits if failure else ())}
+    ended = [each for each in scene.endings.deaths if each.rank not in stood]
+    world = scene.with_exits([*ended, *scene.endings.causes])
+    return Diagnosis(
+        world=world,
+        waits=Waits(world),
+        failure=failure,
+        advisories=advisories.find_all(scene),
+        state="failed" if failure else "finished",
+        history=world.history,
+        wants_operations=False,
+        recovered=False,
+    )
+
+
+def _against_the_launcher(scene: Scene, failure: Verdict) -> list[Evidence]:
+    named = [report for report in scene.facts.of(Death) if report.blamed]
+    report = max(named, key=lambda each: each.rank is not None, default=None)
+    if report is None or report.rank in failure.culprits:
+        return []
+    victim = scene.endings.is_victim(report.rank) or report.rank in failure.waiting
+    if not victim and failure.kind in ("crash", "oom") and not (failure.culprits and report.rank):
+        return []  # It may well mean the same process.
+    subject = "one process" if report.rank is None else wording.ranks([report.rank])
+    why = "It was waiting for another rank" if victim else "That is often a victim"
+    text = f"{report.launcher} blames {subject} only for being the first to exit. {why}."
+    return [report.cited(text)]

@@ -1,0 +1,1 @@
+"""One file a rule. Each has `find(scene)`, and most hand the scene's world to a live rule."""

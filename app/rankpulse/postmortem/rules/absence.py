@@ -1,0 +1,67 @@
+"""Torch itself lists who did not arrive, by their numbers in the group."""
+
+from __future__ import annotations
+
+import re
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.verdict import Evidence, Verdict
+from rankpulse.postmortem.facts import Absence, Arrival, ranks_of
+from rankpulse.postmortem.scene import Scene
+
+_WITH_GROUP = re.compile(r"monitored_barrier\((?!\)|timeout|wait_all|group=[\w.]*WORLD)")
+
+
+def find(scene: Scene) -> Verdict | None:
+    reports = scene.facts.of(Absence)
+    if not reports:
+        return None
+    first = max(reports, key=lambda report: (report.rank is not None, len(report.members)))
+    same = (each for each in reports if (each.missed, each.rank) == (first.missed, first.rank))
+    members = sorted({member for each in same for member in each.members})
+    if not members:
+        return None
+    waited = ranks_of([*scene.timeouts, *scene.facts.of(Arrival), first])
+    named = _are_global(scene, first, members) and set(members).isdisjoint(waited)
+    timeout = next((each for each in scene.timeouts if each.seq and each.seq == first.seq), None)
+    missed = f"{timeout.op} SeqNum {timeout.seq}" if timeout else first.missed
+    doubt = "These are numbers within the group. They are global ranks only if it is the whole job."
+    return Verdict(
+        kind="stall",
+        severity="critical",
+        summary=wording.sentence(
+            f"{wording.ranks(members)}{'' if named else ' of the group'} never entered {missed}"
+        ),
+        culprits=members if named else [],
+        waiting=waited,
+        seq=first.seq,
+        op=timeout.op if timeout else None,
+        evidence=[
+            first.cited("Torch lists who was missing."),
+            *([] if named else [Evidence(doubt)]),
+        ],
+        advice=(
+            "Read that rank's own output: it was slow, dead, or waiting somewhere else. Under "
+            "`rankpulse run` you get its stack while it stalls."
+        ),
+    )
+
+
+def _are_global(scene: Scene, report: Absence, members: list[int]) -> bool:
+    seats = {(each.member, each.rank) for each in scene.facts.of(Arrival)}
+    seats |= {
+        (t.line.group_rank or 0, t.rank) for t in scene.timeouts if t.seq == report.seq and t.seq
+    }
+    if any(rank not in (None, member) for member, rank in seats):
+        return False
+    # Members are numbered in order, so all below one that keeps its number keep theirs.
+    if any(member == rank and member >= members[-1] for member, rank in seats):
+        return True
+    if report.seq is not None:
+        return any(t.seq == report.seq and t.line.in_default_group for t in scene.timeouts)
+    if report.rank != 0:  # A barrier's report comes from the group's first member.
+        return False
+    is_last = members[-1] == scene.world.size - 1 and scene.positions.size_is_known
+    return is_last or not any(
+        _WITH_GROUP.search(frame.code) for frame in scene.world.ranks[0].stack
+    )

@@ -1,0 +1,55 @@
+"""What deserves a warning, whether or not the job failed."""
+
+from __future__ import annotations
+
+from rankpulse.diagnosis.rules import hardware, timeout_mismatch
+from rankpulse.diagnosis.verdict import Verdict
+from rankpulse.diagnosis.waits import Waits
+from rankpulse.postmortem.facts import GroupOptions, NonFinite, Xid
+from rankpulse.postmortem.scene import Scene
+
+
+def find_all(scene: Scene) -> list[Verdict]:
+    return list(filter(None, (rule(scene) for rule in (_hardware, _non_finite, _short_timeout))))
+
+
+def _hardware(scene: Scene) -> Verdict | None:
+    if not (xids := scene.facts.of(Xid)):
+        return None
+    first = max(xids, key=lambda xid: xid.code in hardware.HARDWARE_XIDS)
+    broken = first.code in hardware.HARDWARE_XIDS
+    return Verdict(
+        kind="hardware",
+        severity="warning" if broken else "info",
+        summary=f"The GPU at {first.device} reported Xid {first.code}.",
+        evidence=[first.cited("From the driver.")],
+        advice=(
+            "Exclude this host, and have the GPU checked."
+            if broken
+            else "This Xid usually comes from the job's own kernels, not from a broken GPU."
+        ),
+    )
+
+
+def _non_finite(scene: Scene) -> Verdict | None:
+    if not (found := scene.facts.of(NonFinite)):
+        return None
+    return Verdict(
+        kind="nonfinite",
+        severity="warning",
+        summary=f"The {found[0].metric} became {found[0].value}.",
+        evidence=[found[0].cited("The first line that says so. Other ranks may not log theirs.")],
+        advice=(
+            "Resume from before that step, with a lower learning rate or tighter clipping. Under "
+            "fp16, a few infinite gradient norms are normal while the loss scale settles."
+        ),
+    )
+
+
+def _short_timeout(scene: Scene) -> Verdict | None:
+    verdict = timeout_mismatch.find(scene.world, Waits(scene.world), scene.now)
+    if verdict:
+        options = {each.line.group: each for each in reversed(scene.facts.of(GroupOptions))}
+        told = {"0": "The world's timeout.", verdict.group: "The group's timeout."}
+        verdict.evidence[:0] = [options[name].cited(told[name]) for name in told if name in options]
+    return verdict

@@ -1,0 +1,72 @@
+"""Ranks could not reach each other, and no rank's own failure explains it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rankpulse.diagnosis import wording
+from rankpulse.diagnosis.rules import mismatch
+from rankpulse.diagnosis.verdict import Kind, Verdict
+from rankpulse.postmortem import endings
+from rankpulse.postmortem.facts import Death, Fact, earliest, ranks_of, who
+from rankpulse.postmortem.scene import Scene
+
+_JOINING = ("init_process_group", "next_rendezvous", "_env_rendezvous_handler")
+_MAX_CITED = 3
+
+
+def find(scene: Scene) -> Verdict | None:
+    facts, fallout = scene.facts, scene.endings.fallout
+    if lost := facts.troubles("node"):
+        summary = "A host failed or was cut off, and the job was ended"
+        return _verdict("lost", summary, lost, "Exclude that host, and restart the job.")
+    if sizes := [death for death in fallout if endings.cause(death) == "size_mismatch"]:
+        summary = "Desync: ranks called one collective with different sizes"
+        advice = f"{mismatch.ADVICE} The rank that aborts is not always the odd one."
+        return _verdict("desync", summary, sizes, advice)
+    start: list[Fact] = [*facts.troubles("start"), *filter(_was_joining, fallout)]
+    network: list[Fact] = [*facts.troubles("network")]
+    network += [death for death in fallout if endings.cause(death) == "peer"]
+    waits = [*scene.timeouts, *facts.troubles("heartbeat")]
+    if start and not any(each.seq for each in scene.timeouts):
+        return _verdict(
+            "init_hang",
+            f"The ranks never all met: {_gist(earliest(start))}",
+            start,
+            "Check that every host started its ranks, with the same MASTER_ADDR, MASTER_PORT and "
+            "WORLD_SIZE, and can reach that port. Then read the output of any rank that is "
+            "missing here: it may have died or stalled before it joined.",
+        )
+    if network and (not waits or earliest(network).precedes(earliest(waits))):
+        return _verdict(
+            "comm_hang",
+            f"{who(network)} lost the connection to a peer, and the files show no rank that "
+            "failed first",
+            network,
+            "Either the peer died or the network failed. Add the logs of the other hosts, above "
+            "all the one that this error names, and check its links (`ibstat`, `dmesg`). The "
+            "ranks that report the error are victims.",
+        )
+    return None
+
+
+def _was_joining(death: Death) -> bool:
+    return any(frame.function in _JOINING for frame in death.frames)
+
+
+def _gist(fact: Fact) -> str:
+    said = fact.line.text.rpartition("Error: ")[2]
+    return said[:160] + "…" * (len(said) > 160)
+
+
+def _verdict(kind: Kind, summary: str, facts: Sequence[Fact], advice: str) -> Verdict:
+    distinct = {(fact.line.file, fact.line.number): fact for fact in facts}
+    cited = list(distinct.values())
+    return Verdict(
+        kind=kind,
+        severity="critical",
+        summary=wording.sentence(summary),
+        waiting=ranks_of(facts),
+        evidence=[fact.cited(f"From {who([fact])}.") for fact in cited[:_MAX_CITED]],
+        advice=advice,
+    )

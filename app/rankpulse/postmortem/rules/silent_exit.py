@@ -1,0 +1,18 @@
+"""A process aborted or exited with code 1, and its message is not in the files."""
+
+from __future__ import annotations
+
+from rankpulse.diagnosis.verdict import Evidence, Verdict
+from rankpulse.postmortem.rules import death
+from rankpulse.postmortem.scene import Scene
+
+
+def find(scene: Scene) -> Verdict | None:
+    if not scene.endings.mute:
+        return None
+    first = min(scene.endings.mute, key=lambda each: (not each.frames, not each.blamed))
+    verdict = death.unnamed(first)
+    doubt = "A rank that only waited for another ends the same way, so none is named."
+    verdict.evidence = [death.account(first), *verdict.evidence, Evidence(doubt)]
+    verdict.advice = "The error itself came earlier. Add the whole log, of every host."
+    return verdict

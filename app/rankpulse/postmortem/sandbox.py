@@ -1,0 +1,71 @@
+"""Runs a function in a child process that may crash, loop or eat memory without harm to us."""
+
+from __future__ import annotations
+
+import multiprocessing
+import resource
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+MAX_MEMORY = 4 << 30
+Result = TypeVar("Result")
+
+
+class Exhausted(Exception):
+    """The function crashed its process, or ran out of time or memory."""
+
+
+class Sandbox:
+    """Keeps its child between calls, and starts another when one has died."""
+
+    def __init__(self, cpu_seconds: float) -> None:
+        self._cpu_seconds = cpu_seconds
+        self._child: tuple[BaseProcess, Connection] | None = None
+
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
+        if self._child is None:
+            context = multiprocessing.get_context("spawn")  # A server with threads cannot fork.
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, self._cpu_seconds))
+            process.start()
+            theirs.close()
+            self._child = process, ours
+        try:
+            self._child[1].send((function, arguments))
+            result: Result
+            result, error = self._child[1].recv()
+        except (EOFError, OSError):
+            self.close()
+            raise Exhausted from None
+        if error:
+            raise Exhausted if isinstance(error, MemoryError) else error
+        return result
+
+    def close(self) -> None:
+        if self._child:
+            (process, pipe), self._child = self._child, None
+            pipe.close()
+            process.kill()
+            process.join()
+
+
+def _serve(parent: Connection, cpu_seconds: float) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError, OSError):  # macOS refuses, and a lower limit may be in force.
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+    with suppress(EOFError, OSError):
+        while True:
+            function, arguments = parent.recv()
+            # Its signal ends the process even inside a C loop.
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+            reply: tuple[Any, Exception | None]
+            try:
+                reply = function(*arguments), None
+            except Exception as error:
+                reply = None, error
+            parent.send(reply)

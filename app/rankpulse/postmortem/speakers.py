@@ -1,0 +1,72 @@
+"""Gives lines their global rank, where the rest of their log proves it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from rankpulse.postmortem.facts import Death, Facts
+from rankpulse.postmortem.lines import Line
+
+_RANK_FILE = re.compile(
+    r"(?<!node.)(?<!local.)(?<![a-z])rank[_.-]?(\d{1,6})(?!\d)[^/]*(/\w+\.\w+)?$"
+)
+# The logs that torchrun and Ray keep of each process.
+_PROCESS_FILE = re.compile(r"attempt_\d+/\d+/\w+\.\w+$|(^|/)worker-[\da-f]{20}[^/]*$")
+
+
+class Speakers:
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._ranks: set[int] = set()
+        self._by_stream: dict[str, set[int]] = defaultdict(set)
+        self._by_pid: dict[int, set[int]] = defaultdict(set)
+        self._tasks: set[tuple[int, int]] = set()
+
+    def note(self, line: Line) -> None:
+        if line.rank is None and line.description == "default_pg":
+            line.rank = line.group_rank
+        if line.rank is not None:
+            self._ranks.add(line.rank)
+            self._by_stream[line.stream].add(line.rank)
+            self._by_pid[line.pid].add(line.rank)
+            if line.task is not None:
+                self._tasks.add((line.task, line.rank))
+
+    def identify(self, facts: Facts) -> None:
+        reports = [death for death in facts.of(Death) if death.launcher]
+        for report in reports:
+            if report.rank is not None:
+                self._by_pid[report.line.pid].add(report.rank)
+        launchers = {report.launcher for report in reports}
+        # A task is a whole host when it runs a launcher of its own.
+        nested = bool(launchers & {"torchrun", "DeepSpeed", "mp.spawn"})
+        proven = any(task for task, _ in self._tasks) or launchers == {"mpirun"}
+        tasks_are_ranks = proven and not nested and all(task == rank for task, rank in self._tasks)
+        owner = None if nested else self._owner()
+        for line in (fact.line for fact in facts if fact.rank is None):
+            if line.single:
+                line.rank = _only(self._by_stream[line.stream])
+            elif line.pid and self._by_pid[line.pid]:
+                line.rank = _only(self._by_pid[line.pid])
+            elif line.task is not None and tasks_are_ranks:
+                line.rank = line.task
+            elif line.local_rank is not None and self._is_the_gap(line.local_rank):
+                line.rank = line.local_rank
+            else:
+                line.rank = owner
+
+    def _owner(self) -> int | None:
+        """The rank that has this file to itself."""
+        if named := _RANK_FILE.search(self._file.lower()):
+            return _only(self._ranks | {int(named[1])})
+        return _only(self._ranks) if _PROCESS_FILE.search(self._file) else None
+
+    def _is_the_gap(self, local_rank: int) -> bool:
+        """Whether the log is of the first host, and this is the one rank that it lacks."""
+        everyone = self._ranks | {local_rank}
+        return len(everyone) > len(self._ranks) > 0 and len(everyone) == max(everyone) + 1
+
+
+def _only(ranks: set[int]) -> int | None:
+    return min(ranks) if len(ranks) == 1 else None
