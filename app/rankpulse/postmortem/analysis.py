@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.verdict import Evidence, Verdict
-from rankpulse.postmortem import attempts, dumps, excerpts, judgement, logs
+from rankpulse.postmortem import attempts, dumps, excerpts, judgement, logs, speakers
 from rankpulse.postmortem.facts import Death, Dismissal, Facts
 from rankpulse.postmortem.inputs import BadInput, Input, Progress, Stream, Unpacker
 from rankpulse.postmortem.sandbox import Exhausted, Sandbox
@@ -43,6 +43,7 @@ def analyze(inputs: list[Input], now: float, progress: Progress = lambda *_: Non
     read_logs, read_dumps = _read(inputs, analysis, progress)
     if not (analysis.logs or analysis.dumps):
         raise BadInput(" ".join(["there is no log or dump to read.", *analysis.notes[:3]]))
+    speakers.identify_by_folder(read_logs)
     runs = attempts.separate(read_logs)
     for number, facts in list(enumerate(runs, 1))[-attempts.MAX_ATTEMPTS :]:
         # Each attempt's dumps overwrite those of the one before.

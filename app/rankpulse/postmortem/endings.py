@@ -25,12 +25,14 @@ from rankpulse.postmortem.facts import (
 
 # Logs hold more wordings of "my peer has gone" than can be listed, and none may blame its rank.
 _COMMUNICATION = re.compile(
-    r"Dist(Backend|Network|Store)Error|NCCL (error|Error|communicator)|[Gg]loo|Rendezvous\w*Error"
-    r"|Socket Timeout|(?<!\] )(Connection reset by peer|Broken pipe)|nccl\w+Error|c10d"
+    r"Dist(Backend|Network|Store)Error|NCCL (error|Error|communicator)|gloo(/|::Io)"
+    r"|Rendezvous\w*Error|Socket Timeout|(?<!\] )(Connection reset by peer|Broken pipe)"
+    r"|nccl\w+Error|\[c10d\]"
 )
 _OWN_MISTAKE = re.compile(
     r"ncclInvalid|invalid (usage|argument)|[Uu]nhandled ?[Cc]uda|^(Value|Type)"
 )
+_BROKEN_OFF = re.compile(r"(BrokenPipe|Connection\w*|EOF|Timeout)Error")
 _MEMORY = ("device_oom", "host_oom")
 
 
@@ -65,6 +67,12 @@ class Endings:
         )
         self._identify_by_launcher()
 
+    @property
+    def cancellations(self) -> list[Fact]:
+        """Signs that a person or a scheduler stopped the job."""
+        interrupted = [d for d in self.deaths if "KeyboardInterrupt" in (d.exit.error or "")]
+        return [*interrupted, *filter(None, [self._dismissed.get(0)])]
+
     def is_victim(self, rank: int | None) -> bool:
         return rank is not None and bool(self._symptoms.get(rank))
 
@@ -89,18 +97,18 @@ class Endings:
             return False
         if death.rank is not None and any(s.precedes(death) for s in self._symptoms[death.rank]):
             return False
-        if why == "killed" or _is_mute(death):
-            cancel = self._dismissed.get(0)
-            if (cancel and not death.precedes(cancel)) or (
-                self._dismissed.get(death.line.pid or -1)
-            ):
-                return False
-            if any(cause(each) == "cancel" and not each.launcher for each in self._before(death)):
-                return False
-        return not self._follows_a_timeout(death, why)
+        return not (self._was_dismissed(death, why) or self._follows_a_timeout(death, why))
 
-    def _before(self, death: Death) -> list[Death]:
-        return [each for each in self.deaths[:100] if each is not death and each.precedes(death)]
+    def _was_dismissed(self, death: Death, why: Cause) -> bool:
+        """A process that is told to stop may fail on its way out, or be killed for being slow."""
+        # In containers, pids recur on every host. A launcher never stops the one that it blames.
+        pids = {0} if death.blamed else {0, death.line.pid}
+        orders = list(filter(None, map(self._dismissed.get, pids)))
+        if why != "killed" and not _is_mute(death):
+            return not death.launcher and any(order.precedes(death) for order in orders)
+        if death.launcher == "torchrun" and why == "killed" and not self._dismissed:
+            return not death.blamed  # Its summary also lists the ranks that it killed itself.
+        return any(order.line.pid or not death.precedes(order) for order in orders)
 
     def _follows_a_timeout(self, death: Death, why: Cause) -> bool:
         first = self._first_timeout
@@ -132,8 +140,11 @@ class Endings:
             return
         death, failed = self.causes[0], _named(self.mute)
         fits = len(failed) == 1 and failed[0].exit.signal == death.exit.signal
-        hosts = {each.line.pid for each in self.deaths if each.launcher == "torchrun"} - {0}
-        if fits and len(hosts) <= 1 and failed[0].line.file == death.line.file:
+        if (
+            fits
+            and len([each for each in self.mute if each.launcher == "torchrun"]) == 1
+            and failed[0].line.file == death.line.file
+        ):
             self.causes = [_identified(death, failed[0])]
 
 
@@ -173,7 +184,8 @@ def _merged(accounts: list[Death]) -> Death:
         host=next((each.line.host for each in accounts if each.line.host), ""),
         pid=next((each.line.pid for each in accounts if each.line.pid), 0),
     )
-    return replace(lead, line=line, frames=next(stacks, Frames()))
+    blamed = any(each.blamed for each in accounts)
+    return replace(lead, line=line, frames=next(stacks, Frames()), blamed=blamed)
 
 
 def signature(death: Death) -> object:
@@ -205,9 +217,12 @@ def _first(own: list[Death]) -> list[Death]:
 
 
 def _doubt(death: Death) -> int:
-    """Helper processes raise errors too, and a launcher's report alone says least."""
-    if death.rank is not None or cause(death) in (*_MEMORY, "device"):
+    """Victims and helper processes raise errors too. A launcher's report alone says least."""
+    if cause(death) in (*_MEMORY, "device"):
         return 0
+    if death.rank is not None:
+        in_c10d = death.frames and death.frames[-1].file.endswith("distributed_c10d.py")
+        return 1 if death.exit.error and (in_c10d or _BROKEN_OFF.match(death.exit.error)) else 0
     if death.launcher:
         return 1 if cause(death) == "crash" and death.exit.signal else 3
     return 2 if death.exit.error else 0

@@ -25,21 +25,7 @@ def add(positions: Positions, dumps: list[Dump]) -> None:
     for key, recordings in members.items():
         _define(positions, key, recordings)
     states = {key: [r.state for r in each.values() if r.state] for key, each in members.items()}
-    lowest = {key: min((state.seq for state in each), default=0) for key, each in states.items()}
-    last_ops = {
-        key: {_what(s.recent[-1]) for s in each if s.recent} for key, each in states.items()
-    }
-    absent = {key for key, each in states.items() if len(each) < positions.groups[key].size}
-    for dump in dumps:
-        if not dump.shows_waits and (last := _last_operation(dump)):
-            state, operation = last
-            disputed = len(last_ops[state.key]) > 1
-            if (
-                state.seq > lowest[state.key]
-                or disputed
-                or (state.key in absent and state.seq == 1)
-            ):
-                operation.done, state.pending = False, operation
+    _infer_waits(positions, dumps, states)
     finished = {key: max(map(_finished_by_all, each), default=0) for key, each in states.items()}
     examples = {
         key: next((r for r in each.values() if r.state), None) for key, each in members.items()
@@ -73,8 +59,24 @@ def _define(positions: Positions, key: str, recordings: dict[int, Recording]) ->
     positions.groups[key] = group
 
 
-def _what(operation: Operation) -> object:
-    return operation.op, operation.seq
+def _infer_waits(
+    positions: Positions, dumps: list[Dump], states: dict[str, list[GroupState]]
+) -> None:
+    """Where a timeout looks like success, a last operation with no partner never finished."""
+    reached = {key: {state.seq for state in each} for key, each in states.items()}
+    last_ops: dict[object, set[str | None]] = defaultdict(set)
+    for state in (state for each in states.values() for state in each if state.recent):
+        last_ops[state.key, state.seq].add(state.recent[-1].op)
+    for dump in dumps:
+        if dump.shows_waits or not (last := _last_operation(dump)):
+            continue
+        state, operation = last
+        everyone = len(states[state.key]) == positions.groups[state.key].size
+        lowest, highest = min(reached[state.key]), max(reached[state.key])
+        # A wider spread means that the dumps were taken at different moments of a running job.
+        ahead = lowest < state.seq and (highest == lowest + 1 or operation.op in FINISH_EARLY)
+        if ahead or len(last_ops[state.key, state.seq]) > 1 or (state.seq == 1 and not everyone):
+            operation.done, state.pending = False, operation
 
 
 def _last_operation(dump: Dump) -> tuple[GroupState, Operation] | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from rankpulse.postmortem.facts import Death, Facts
+from rankpulse.postmortem.facts import Death, Fact, Facts
 from rankpulse.postmortem.lines import Line
 
 _RANK_FILE = re.compile(
     r"(?<!node.)(?<!local.)(?<![a-z])rank[_.-]?(\d{1,6})(?!\d)[^/]*(/\w+\.\w+)?$"
 )
-# The logs that torchrun and Ray keep of each process.
-_PROCESS_FILE = re.compile(r"attempt_\d+/\d+/\w+\.\w+$|(^|/)worker-[\da-f]{20}[^/]*$")
+_TORCHRUN_FILE = re.compile(r"attempt_\d+/(\d{1,3})/\w+\.\w+$")
+_RAY_WORKER_FILE = re.compile(r"(^|/)worker-[\da-f]{20}[^/]*$")
 
 
 class Speakers:
@@ -60,12 +60,29 @@ class Speakers:
         """The rank that has this file to itself."""
         if named := _RANK_FILE.search(self._file.lower()):
             return _only(self._ranks | {int(named[1])})
-        return _only(self._ranks) if _PROCESS_FILE.search(self._file) else None
+        return _only(self._ranks) if _RAY_WORKER_FILE.search(self._file) else None
 
     def _is_the_gap(self, local_rank: int) -> bool:
         """Whether the log is of the first host, and this is the one rank that it lacks."""
         everyone = self._ranks | {local_rank}
         return len(everyone) > len(self._ranks) > 0 and len(everyone) == max(everyone) + 1
+
+
+def identify_by_folder(logs: list[Facts]) -> None:
+    """torchrun names a folder for each local rank, so one rank gives away its neighbours'."""
+    placed = [(found, fact) for log in logs for fact in log if (found := _local_rank_folder(fact))]
+    first_ranks: dict[str, set[int]] = defaultdict(set)
+    for (attempt, local_rank), fact in placed:
+        if fact.rank is not None:
+            first_ranks[attempt].add(fact.rank - local_rank)
+    for (attempt, local_rank), fact in placed:
+        if fact.rank is None and (first := _only(first_ranks[attempt])) is not None and first >= 0:
+            fact.line.rank = first + local_rank
+
+
+def _local_rank_folder(fact: Fact) -> tuple[str, int] | None:
+    found = _TORCHRUN_FILE.search(fact.line.file)
+    return found and (fact.line.file[: found.start(1)], int(found[1]))
 
 
 def _only(ranks: set[int]) -> int | None:

@@ -10,7 +10,7 @@ from rankpulse.diagnosis.readings import Exit, Frame
 from rankpulse.postmortem.facts import Death, Fact, Frames, Quotation, Stack
 from rankpulse.postmortem.lines import Line
 
-CUES = (r'File "', r"(?:Error|Exception):", "KeyboardInterrupt", r"#0 \S+ from ")
+CUES = (r'File "', r"Traceback \(", r"(?:Error|Exception)[:\x1b]", "KeyboardInterrupt", r"#0 \S+ from ")
 _MAX_FRAMES, _MAX_ERROR = 128, 2000
 _QUOTED_WITHIN, _MESSAGE_LINES, _STEPS_TO_SURVIVE = 12, 4, 3
 

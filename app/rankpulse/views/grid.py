@@ -45,6 +45,8 @@ def build(world: World, group: Group, seq: int, culprits: list[int]) -> Grid:
         rank = world.ranks.get(number)
         # A frozen, silent or dead rank may have gone further than it last told.
         dated = rank is None or bool(rank.state.frozen or rank.state.exit) or world.is_silent(rank)
+        if world.from_files:
+            dated = rank is None or group.key not in rank.groups
         state = (rank and rank.groups.get(group.key)) or GroupState(group.key)
         cells = tuple(_cell(state, column, dated) for column in columns)
         folded.setdefault((number in blamed, cells), []).append(number)

@@ -97,4 +97,5 @@ def _heading(group: Group, few: bool) -> str:
 
 def _where(world: World, numbers: list[int]) -> str:
     hosts = {world.ranks[number].identity.host for number in numbers if number in world.ranks}
+    hosts.discard("")
     return wording.count(len(hosts), "host") if len(hosts) > 1 else "".join(hosts)

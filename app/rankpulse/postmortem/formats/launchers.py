@@ -57,6 +57,11 @@ def dismissal(line: Line, found: Match) -> Iterator[Fact]:
     yield facts.Dismissal(_about(line, pid=int(found[1])))
 
 
+@reads(r"Received (?:\d+|Signals\.\w+) death signal")
+def torchrun_stopped(line: Line, found: Match) -> Iterator[Fact]:
+    yield facts.Dismissal(_about(line))
+
+
 @reads(r"will restart worker group|DUE TO JOB REQUEUE")
 def restart(line: Line, found: Match) -> Iterator[Fact]:
     yield facts.Restart(line)

@@ -62,6 +62,5 @@ def _are_global(scene: Scene, report: Absence, members: list[int]) -> bool:
     if report.rank != 0:  # A barrier's report comes from the group's first member.
         return False
     is_last = members[-1] == scene.world.size - 1 and scene.positions.size_is_known
-    return is_last or not any(
-        _WITH_GROUP.search(frame.code) for frame in scene.world.ranks[0].stack
-    )
+    caller = wording.own_frame(scene.world.ranks[0].stack)
+    return is_last or not (caller and _WITH_GROUP.search(caller.code))

@@ -37,7 +37,7 @@ def find(scene: Scene) -> Verdict | None:
             "WORLD_SIZE, and can reach that port. Then read the output of any rank that is "
             "missing here: it may have died or stalled before it joined.",
         )
-    if network and (not waits or earliest(network).precedes(earliest(waits))):
+    if network and _came_first(earliest(network), [*waits, *scene.endings.cancellations]):
         return _verdict(
             "comm_hang",
             f"{who(network)} lost the connection to a peer, and the files show no rank that "
@@ -48,6 +48,10 @@ def find(scene: Scene) -> Verdict | None:
             "ranks that report the error are victims.",
         )
     return None
+
+
+def _came_first(fact: Fact, others: list[Fact]) -> bool:
+    return all(fact.precedes(other) and not other.precedes(fact) for other in others)
 
 
 def _was_joining(death: Death) -> bool:

@@ -59,8 +59,8 @@ def unnamed(death: Death) -> Verdict:
         summary=wording.sentence(f"{subject} {crash.story(process, cause)}"),
         evidence=[death.frames.evidence("Its stack.")] if death.frames else [],
         advice=(
-            f"{crash.advice(process, cause)} The files do not show which rank it was: "
-            "under `rankpulse run` they would."
+            f"{crash.advice(process, cause)} The files do not show which rank it was; "
+            "`rankpulse run` would."
         ),
     )
 
