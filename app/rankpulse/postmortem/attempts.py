@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 
 from rankpulse.postmortem.facts import Counters, Death, Dismissal, Fact, Facts, Restart, Timeout
 
@@ -12,6 +13,7 @@ MAX_ATTEMPTS = 10
 _ATTEMPT_FOLDER = re.compile(r"(?:^|/)attempt_(\d{1,6})/")
 # Longer than the usual timeouts, after which the last victim of a fault has given up.
 _LONGEST_FALLOUT = 4 * 3600
+_FAILURES = (Death, Timeout, Counters, Dismissal)
 
 
 def separate(logs: list[Facts]) -> list[Facts]:
@@ -79,12 +81,10 @@ def _is_summary(death: Death) -> bool:
 
 
 def _is_later_run(run: Facts, part: Facts) -> bool:
-    if isinstance(run[-1], Restart):
-        return True
-    ended, began = (_times(facts) for facts in (run[-100:], part))
-    return bool(ended and began) and min(began) - max(ended) > _LONGEST_FALLOUT
+    ended, began = _first_failure_time(reversed(run)), _first_failure_time(iter(part))
+    return isinstance(run[-1], Restart) or bool(ended and began - ended > _LONGEST_FALLOUT)
 
 
-def _times(facts: list[Fact]) -> list[float]:
-    failures = (fact for fact in facts if isinstance(fact, Death | Timeout | Counters | Dismissal))
-    return [fact.line.at for fact in failures if fact.line.at]
+def _first_failure_time(facts: Iterator[Fact]) -> float:
+    failures = (fact for fact in islice(facts, 100) if isinstance(fact, _FAILURES))
+    return next((fact.line.at for fact in failures if fact.line.at), 0)

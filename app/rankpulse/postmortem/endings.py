@@ -129,7 +129,9 @@ class Endings:
         symptoms = [each for found in self._symptoms.values() for each in found]
         if self._timeouts or not symptoms:
             return []
-        if not self._symptoms[None] and len(named := _named(self.mute)) == 1:
+        named = _named(self.mute)
+        # Python explains a code of 1 with a traceback, so that one's lines are just missing.
+        if not self._symptoms[None] and len(named) == 1 and named[0].exit.signal:
             return named
         first = earliest(symptoms)
         return [d for d in self.mute if d.rank is None and not d.launcher and d.precedes(first)]

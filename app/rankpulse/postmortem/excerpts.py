@@ -12,7 +12,7 @@ import re2
 
 from rankpulse.postmortem.inputs import Stream
 
-KEPT_BYTES = 8 << 20  # Of a log's first excerpts, and again of its last.
+MAX_BYTES = 24 << 20  # Of a log's excerpts. Beyond it, only a sixth is kept from either end.
 _CHUNK = 1 << 20
 _BEFORE, _AFTER = 2 << 10, 8 << 10
 _CONTROLS = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
@@ -49,23 +49,24 @@ def is_text(head: bytes) -> bool:
     return bool(_wide_encoding(head)) or controls <= 2 + len(head) // 25
 
 
-def select(stream: Stream, every_cue: Any, urgent_cue: Any) -> tuple[list[Excerpt], int]:
-    """The excerpts around cues, and how many bytes of them were too many to keep."""
+def select(stream: Stream, every_cue: Any, urgent_cue: Any) -> tuple[list[Excerpt], bool]:
+    """The excerpts around cues, and whether there were too many to keep."""
     first: list[_Window] = []
     last: deque[_Window] = deque()
-    first_bytes = last_bytes = dropped = 0
+    end_bytes, first_bytes, last_bytes, dropped = MAX_BYTES // 6, 0, 0, False
     windows = _Windows(every_cue)
     for window in windows.of(_chunks(stream)):
-        if first_bytes < KEPT_BYTES:
+        if first_bytes < end_bytes:
             first.append(window)
             first_bytes += len(window.content)
-            if first_bytes > KEPT_BYTES // 4:  # A NaN on every line must not crowd out the crash.
+            if first_bytes > end_bytes // 4:  # A NaN on every line must not crowd out the crash.
                 windows.cue = urgent_cue
             continue
         last.append(window)
         last_bytes += len(window.content)
-        while last_bytes - dropped > KEPT_BYTES:
-            dropped += len(last.popleft().content)
+        dropped = dropped or first_bytes + last_bytes > MAX_BYTES
+        while dropped and last_bytes > end_bytes:
+            last_bytes -= len(last.popleft().content)
     return _joined([*first, *last]), dropped
 
 
@@ -81,11 +82,9 @@ class _Windows:
     def of(self, chunks: Iterator[bytes]) -> Iterator[_Window]:
         # Positions are in `data`: lines are counted up to `done`, and cues sought up to `sought`.
         data, offset, line, done, sought = b"", 0, 1, 0, 0
-        more = True
-        while more:
-            chunk = next(chunks, b"")
-            data, more = data + chunk, bool(chunk)
-            limit = len(data) - 2 * _AFTER if more else len(data)
+        for chunk in chunks:
+            data += chunk
+            limit = len(data) - 2 * _AFTER
             while sought < limit and (cue := self.cue.search(data, sought)) and cue.start() < limit:
                 start = max(done, cue.start() - _BEFORE)
                 if start > done:
@@ -100,6 +99,8 @@ class _Windows:
             line += data.count(b"\n", done, cut)
             data, offset = data[cut:], offset + cut
             done, sought = max(0, done - cut), max(sought, limit, 0) - cut
+        # The end is always read, since a wrap may have cut its only cue in two.
+        yield _Window(line, bytearray(data[done:]), offset + done)
 
 
 def _joined(windows: list[_Window]) -> list[Excerpt]:

@@ -31,7 +31,7 @@ class Fact:
         own, theirs = self.line, other.line
         if own.at is not None and theirs.at is not None and own.at != theirs.at:
             return own.at < theirs.at
-        return own.file == theirs.file and own.number <= theirs.number
+        return own.file == theirs.file and (own.number, own.order) <= (theirs.number, theirs.order)
 
 
 @dataclass(eq=False)

@@ -98,9 +98,10 @@ class Unpacker:
                 yield from self._unzip(name, content, depth + 1)
             elif head[257:262] == b"ustar":
                 yield from self._untar(name, content, depth + 1)
-            elif head:
+            else:
                 self._count_file()
-                yield Stream(name, head, content)
+                if head:
+                    yield Stream(name, head, content)
         except _DAMAGE as error:
             raw.damage = error
         if raw.damage:
@@ -119,7 +120,7 @@ class Unpacker:
     def _untar(self, name: str, content: IO[bytes], depth: int) -> Iterator[Stream]:
         with tarfile.open(fileobj=content, mode="r|", bufsize=1 << 16) as archive:
             for member in archive:
-                wanted = member.isfile() and member.size and not _is_ignored(member.name)
+                wanted = member.isfile() and not _is_ignored(member.name)
                 if wanted and (file := archive.extractfile(member)):
                     yield from self._unpack(f"{name}/{member.name}", file, depth)
                 else:

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import count
 
 from rankpulse.postmortem.excerpts import Excerpt
+from rankpulse.postmortem.wrapping import unwrapped
 
 MAX_LINE = 4000
-_NARROWEST_TERMINAL = 60
+_OPENINGS = ('File "', "Traceback (", "Fatal Python", "terminate called", "***", "{")
 
 # Colour codes, also as a paste leaves them: with the escape character lost, or spelled out.
-_NOISE = re.compile(
+_COLOUR = re.compile(
     r"\x1b\[[0-9;?]*[A-Za-z]|(?:\ufffd|␛|\^\[|\\x1b|\\033|#033)?\[[0-9;]{1,12}m(?![a-z]*\])"
-    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufeff\u200b]"
 )
+_COLOUR_HINT = re.compile(r"\[(?:[0-9;]{1,12}m|(?<=\x1b\[))")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufeff\u200b]")
 _STAMP = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-]\d\d:?\d\d)?"
 # What tools put in front of every line that passes through them.
 _PREFIX = re.compile(
     r"\s*(?:"
     rf"(?:{_STAMP}|\[{_STAMP}\])(?: std(?:out|err) [FP])? |\[\d+\] (?!finished|joined)|> "
+    r"|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \S{1,64} \S{1,64}: "  # syslog
     r"|(?P<task>\d{1,6}):(?: |$)"  # srun --label
     r"|\[\d+,(?P<mpi>\d{1,6})\]<std(?:out|err)>:"
     r"|\[(?!rank)(?P<tee>[a-z_]+\d+)\]:"  # torchrun --tee
@@ -57,7 +60,9 @@ class Line:
     file: str
     number: int
     text: str  # Without its prefixes.
+    order: int = 0  # Among messages that have run together on one line.
     rank: int | None = None  # Always global.
+    outer_rank: int | None = None  # The first of two `[rankN]:` prefixes.
     stream: str = ""  # Its launchers' prefixes. One stream may carry several ranks.
     single: bool = False  # The stream is one process's.
     task: int | None = None  # Slurm's or MPI's.
@@ -90,34 +95,25 @@ def moment(month: str, day: str, clock: str) -> float:
 
 
 def read(file: str, excerpt: Excerpt) -> Iterator[Line]:
-    text = _NOISE.sub("", excerpt.content.decode(errors="replace")).replace("\xa0", " ")
+    text = _cleaned(excerpt.content.decode(errors="replace"))
     rows = [row.rstrip("\r") for row in text.split("\n")]
-    for index, row in _unwrapped(rows):
-        for part in re.split(r"[\r\n]", _from_json(row)):
-            if part.strip():
-                yield from _messages(_without_prefixes(file, excerpt.first_line + index, part))
+    order = count()
+    for index, row in unwrapped(rows, _starts_anew):
+        for part in filter(str.strip, re.split(r"[\r\n]", _from_json(row))):
+            for line in _messages(_without_prefixes(file, excerpt.first_line + index, part)):
+                line.order = next(order)
+                yield line
 
 
-def _unwrapped(rows: list[str]) -> Iterator[tuple[int, str]]:
-    """A terminal shows its width by cutting many rows at the same, greatest, length."""
-    lengths = Counter(len(row) for row in rows if len(row) >= _NARROWEST_TERMINAL)
-    width, cut = next(iter(lengths.most_common(1)), (0, 0))
-    if cut < 2 or sum(count for length, count in lengths.items() if length > width) > cut // 4:
-        yield from enumerate(rows)
-        return
-    start = 0
-    for index, row in enumerate(rows):
-        after = rows[index + 1] if index + 1 < len(rows) else ""
-        was_cut = len(row) in (width, width - 1) and not row.endswith("  ")
-        if not (was_cut and after) or _starts_anew(after):
-            # A row one short of the width has lost the space at its end.
-            yield start, "".join([*(each.ljust(width) for each in rows[start:index]), row])
-            start = index + 1
+def _cleaned(text: str) -> str:
+    if _COLOUR_HINT.search(text):  # It is far quicker to look for.
+        text = _COLOUR.sub("", text)
+    return _UNPRINTABLE.sub("", text).replace("\xa0", " ")
 
 
 def _starts_anew(row: str) -> bool:
-    known = row.lstrip().startswith(('File "', "Traceback (", "{"))
-    return known or bool(_TAG.match(row.lstrip()) or _PREFIX.match(row))
+    text = row.lstrip()
+    return text.startswith(_OPENINGS) or bool(_TAG.match(text) or _PREFIX.match(row))
 
 
 def _from_json(row: str) -> str:
@@ -129,7 +125,7 @@ def _from_json(row: str) -> str:
     except (ValueError, RecursionError):
         return row
     said = record.get("log") or record.get("message") or record.get("textPayload")
-    return _NOISE.sub("", said.encode(errors="replace").decode()) if isinstance(said, str) else row
+    return _cleaned(said.encode(errors="replace").decode()) if isinstance(said, str) else row
 
 
 def _without_prefixes(file: str, number: int, row: str) -> Line:
@@ -148,17 +144,16 @@ def _without_prefixes(file: str, number: int, row: str) -> Line:
 
 def _messages(outer: Line) -> Iterator[Line]:
     row, position, line = outer.text, 0, outer
-    tags = list(_TAG.finditer(row))
-    if tags:
-        line = replace(outer)
-    for tag in tags:
+    for tag in _TAG.finditer(row) if "]" in row or "pid=" in row else ():
+        if line is outer:
+            line = replace(outer)
         if (before := row[position : tag.start()]).strip():
             yield from _finished(line, before)
             # A progress bar may stand between a Ray worker's prefix and its message.
             line = replace(line if line.pid and line.rank is None else outer, level="", at=None)
         position = tag.end()
         if tag["rank"]:
-            line.rank = int(tag["rank"])
+            line.outer_rank, line.rank = line.rank, int(tag["rank"])
         elif tag["pid"]:
             line.pid, line.host, line.role = int(tag["pid"]), tag["ip"] or "", tag["role"]
             line.stream, line.single = f"{line.host} pid {line.pid}", True

@@ -89,9 +89,8 @@ def _add_counters(
     ops: dict[tuple[str, int | None], set[str | None]],
 ) -> None:
     counters = [each for each in facts.of(Counters) if each.line.in_default_group and each in keys]
-    busy = {each.completed + 1 for each in counters if each.enqueued > each.completed}
-    if not ops and not waits and len(busy) == 1:
-        ops = {(keys[counters[0]], min(busy)): {UNKNOWN_OP}}
+    if not ops:  # The watchdog's first line is missing.
+        ops = {(keys[each], each.failed_at): {UNKNOWN_OP} for each in counters if each.failed_at}
     senders = {signal.sender for signal in facts.of(DumpSignal)}
     # A dump signal's counters are the default group's. If ranks wait anywhere else, then one
     # that is idle there may be a victim whose own timeout had not yet come.

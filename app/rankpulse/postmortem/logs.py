@@ -33,7 +33,7 @@ def read(stream: Stream, notes: list[str]) -> Facts:
             stacks.read(line)
             if len(facts) > MAX_FACTS:
                 del facts[MAX_FACTS // 2 : MAX_FACTS * 3 // 4]
-                dropped += 1
+                dropped = True
     if dropped:
         notes.append(
             f"{stream.name} has too many errors to read: only its first and last are used."

@@ -22,10 +22,12 @@ from rankpulse.postmortem import logged, recorded
 from rankpulse.postmortem.dumps import Dump
 from rankpulse.postmortem.endings import Endings
 from rankpulse.postmortem.facts import (
+    Absence,
     Counters,
     Death,
     DumpSignal,
     Facts,
+    Fingerprint,
     GroupOptions,
     HeldGil,
     Stack,
@@ -119,6 +121,8 @@ def _size(facts: Facts, dumps: list[Dump]) -> tuple[int, bool]:
     stated = [fact.size for fact in facts.of(WorldSize)]
     highest = [fact.rank or 0 for fact in facts] + [s.sender or 0 for s in facts.of(DumpSignal)]
     highest += [fact.line.group_rank or 0 for fact in facts]
+    highest += [member for absence in facts.of(Absence) for member in absence.members]
+    highest += [fingerprint.member for fingerprint in facts.of(Fingerprint)]
     for dump in dumps:
         highest.append(dump.rank)
         for recording in dump.recordings:

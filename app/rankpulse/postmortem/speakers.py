@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from rankpulse.postmortem.facts import Death, Fact, Facts
 from rankpulse.postmortem.lines import Line
@@ -14,6 +14,8 @@ _RANK_FILE = re.compile(
 _TORCHRUN_FILE = re.compile(r"attempt_\d+/(\d{1,3})/\w+\.\w+$")
 _RAY_WORKER_FILE = re.compile(r"(^|/)worker-[\da-f]{20}[^/]*$")
 
+_NO_ACCIDENT = 3  # Two ranks that write at once also leave two prefixes on a line.
+
 
 class Speakers:
     def __init__(self, file: str) -> None:
@@ -22,8 +24,11 @@ class Speakers:
         self._by_stream: dict[str, set[int]] = defaultdict(set)
         self._by_pid: dict[int, set[int]] = defaultdict(set)
         self._tasks: set[tuple[int, int]] = set()
+        self._tee_offsets: Counter[int] = Counter()
 
     def note(self, line: Line) -> None:
+        if line.outer_rank is not None and line.rank is not None:
+            self._tee_offsets[line.rank - line.outer_rank] += 1
         if line.rank is None and line.description == "default_pg":
             line.rank = line.group_rank
         if line.rank is not None:
@@ -34,6 +39,7 @@ class Speakers:
                 self._tasks.add((line.task, line.rank))
 
     def identify(self, facts: Facts) -> None:
+        self._correct_tee_ranks(facts)
         reports = [death for death in facts.of(Death) if death.launcher]
         for report in reports:
             if report.rank is not None:
@@ -55,6 +61,15 @@ class Speakers:
                 line.rank = line.local_rank
             else:
                 line.rank = owner
+
+    def _correct_tee_ranks(self, facts: Facts) -> None:
+        """Under `torchrun --role rank --tee`, a lone `[rankN]:` holds a local rank."""
+        offsets = {offset for offset, lines in self._tee_offsets.items() if lines >= _NO_ACCIDENT}
+        if offsets and min(offsets) >= 0:
+            offset = _only(offsets)
+            for line in {id(fact.line): fact.line for fact in facts if _is_own(fact)}.values():
+                if line.rank is not None and line.outer_rank is None:
+                    line.rank = None if offset is None else line.rank + offset
 
     def _owner(self) -> int | None:
         """The rank that has this file to itself."""
@@ -78,6 +93,11 @@ def identify_by_folder(logs: list[Facts]) -> None:
     for (attempt, local_rank), fact in placed:
         if fact.rank is None and (first := _only(first_ranks[attempt])) is not None and first >= 0:
             fact.line.rank = first + local_rank
+
+
+def _is_own(fact: Fact) -> bool:
+    """Whether its rank comes from a prefix alone."""
+    return isinstance(fact, Death) and not fact.launcher and fact.line.group_rank is None
 
 
 def _local_rank_folder(fact: Fact) -> tuple[str, int] | None:

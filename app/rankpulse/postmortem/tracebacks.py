@@ -10,7 +10,13 @@ from rankpulse.diagnosis.readings import Exit, Frame
 from rankpulse.postmortem.facts import Death, Fact, Frames, Quotation, Stack
 from rankpulse.postmortem.lines import Line
 
-CUES = (r'File "', r"Traceback \(", r"(?:Error|Exception)[:\x1b]", "KeyboardInterrupt", r"#0 \S+ from ")
+CUES = (
+    r'File "',
+    r"Traceback \(",
+    r"(?:Error|Exception)[:\x1b]",
+    "KeyboardInterrupt",
+    r"#0 \S+ from ",
+)
 _MAX_FRAMES, _MAX_ERROR = 128, 2000
 _QUOTED_WITHIN, _MESSAGE_LINES, _STEPS_TO_SURVIVE = 12, 4, 3
 
@@ -121,7 +127,7 @@ class Tracebacks:
         if ignored or relays or _RELAYED.match(error):
             return
         if subject:
-            line = replace(subject, text=line.text, number=line.number)
+            line = replace(subject, text=line.text, number=line.number, order=line.order)
             subject.number = line.number  # A chained exception may follow.
         death = earlier or Death(line, exit=Exit())
         followed = f"\nwhich followed {earlier.exit.error}" if earlier else ""

@@ -26,10 +26,16 @@ def gloo_lost_peer(line: Line, found: Match) -> Iterator[Fact]:
 @reads(
     r"seconds waiting for clients|Timed out initializing process group|connectFullMesh failed"
     r"|client socket has timed out after|server socket has failed to listen on any"
-    r"|RendezvousTimeoutError|retrieving ncclUniqueId from"
+    r"|RendezvousTimeoutError|retrieving ncclUniqueId from|DistStoreError:|Error: Socket Timeout"
+    r"|client socket has failed to connect to any"
 )
 def failed_start(line: Line, found: Match) -> Iterator[Fact]:
     yield facts.Trouble(line, "start")
+
+
+@reads(r"TCPStore server has shut down too early")
+def lost_store(line: Line, found: Match) -> Iterator[Fact]:
+    yield facts.Trouble(line, "network")
 
 
 @reads(r"Ranks? \d[\d,\s]*failed to pass monitoredBarrier")

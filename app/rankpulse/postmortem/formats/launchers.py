@@ -46,7 +46,7 @@ def torchrun_summary(line: Line, found: Match) -> Iterator[Fact]:
     yield facts.Quotation(subject)
 
 
-@reads(r"Root Cause \(first observed", r".{0,200}?rank : (\d{1,6}) .{0,40}?: (-?\d{1,3}) \(pid")
+@reads(r"Root Cause \(first observed", r".{0,600}?rank : (\d{1,6}) .{0,200}?: (-?\d{1,3}) \(pid")
 def torchrun_root_cause(line: Line, found: Match) -> Iterator[Fact]:
     subject = _about(line, rank=int(found[1]))
     yield facts.Death(subject, exit=exit_status(int(found[2])), launcher="torchrun", blamed=True)

@@ -12,6 +12,8 @@ from rankpulse.postmortem.facts import Fact
 from rankpulse.postmortem.formats.registry import Match, number, reads
 from rankpulse.postmortem.lines import Line
 
+_TIMED_OUT = r" operation timeout: WorkNCCL\("
+_WORK = r"(?:SeqNum=(?P<seq>\d{1,15}), )?OpType=(?P<op>\w{1,60})"
 _COUNTERS = (
     r"[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,15}), "
     r"last completed (?:NCCL )?work: (?P<completed>-?\d{1,15})"
@@ -22,17 +24,23 @@ _BROKEN_LINK = re.compile(
 
 
 @reads(
-    r"WorkNCCL\(",
-    r"(?:SeqNum=(?P<seq>\d{1,15}), )?OpType=(?P<op>\w{1,60})"
-    r"(?:, NumelIn=(?P<input>\d{1,15}), NumelOut=(?P<output>\d{1,15}))?"
-    r".{0,200}?Timeout\(ms\)=(?P<ms>\d{1,12})\) (?!raised)",
+    r"[Cc]aught collective",
+    rf"{_TIMED_OUT}{_WORK}(?:, NumelIn=(?P<input>\d{{1,15}}), NumelOut=(?P<output>\d{{1,15}}))?"
+    r".{0,200}?Timeout\(ms\)=(?P<ms>\d{1,12})\)",
 )
 def watchdog_timeout(line: Line, found: Match) -> Iterator[Fact]:
-    if re.search(r"operation timeout|ran for|timed out", found.string):
-        elements = max(int(found["input"]), int(found["output"])) if found["input"] else None
-        yield facts.Timeout(
-            line, found["op"], number(found["seq"]), elements, int(found["ms"]) / 1e3
-        )
+    elements = max(int(found["input"]), int(found["output"])) if found["input"] else None
+    yield facts.Timeout(line, found["op"], number(found["seq"]), elements, int(found["ms"]) / 1e3)
+
+
+@reads(r"[Cc]aught collective", rf"{_TIMED_OUT}{_WORK}(?=,)(?!.{{0,300}}Timeout\(ms\)=\d+\))")
+def truncated_watchdog_timeout(line: Line, found: Match) -> Iterator[Fact]:
+    yield facts.Timeout(line, found["op"], number(found["seq"]))
+
+
+@reads(r"Work WorkNCCL\(", rf"{_WORK}.{{0,300}}?\) timed out")
+def blocking_wait_timeout(line: Line, found: Match) -> Iterator[Fact]:
+    yield facts.Timeout(line, found["op"], number(found["seq"]))
 
 
 @reads(r"Operation timed out after", r" (\d{1,12}) ms")

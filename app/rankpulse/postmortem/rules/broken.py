@@ -28,7 +28,7 @@ def find(scene: Scene) -> Verdict | None:
     network: list[Fact] = [*facts.troubles("network")]
     network += [death for death in fallout if endings.cause(death) == "peer"]
     waits = [*scene.timeouts, *facts.troubles("heartbeat")]
-    if start and not any(each.seq for each in scene.timeouts):
+    if start and not any(each.seq or each.precedes(start[0]) for each in scene.timeouts):
         return _verdict(
             "init_hang",
             f"The ranks never all met: {_gist(earliest(start))}",

@@ -99,7 +99,7 @@ def _leads(scene: Scene, waits: Waits, waiting: list[int]) -> Iterator[Evidence]
             "for another rank inside a CUDA call."
         )
     signals = scene.facts.of(DumpSignal)
-    if signals and any(each.seq and not each.line.in_default_group for each in scene.timeouts):
+    if signals and not any(each.line.in_default_group for each in scene.timeouts):
         yield signals[0].cited(
             "A dump signal has the default group's counters, whichever group timed out, so they "
             "do not show who is behind."

@@ -1,0 +1,33 @@
+"""Joins the rows into which a terminal or an editor has broken long lines."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+_NARROWEST, _WIDEST_EDITOR = 60, 200
+
+
+def unwrapped(rows: list[str], starts_anew: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
+    """Each whole line, with the index of its first row."""
+    cut_at, longest = _terminal_width(rows), max(map(len, rows))
+    margin = longest if _NARROWEST <= longest <= _WIDEST_EDITOR else 0
+    start, parts = 0, []
+    for index, (row, after) in enumerate(zip(rows, [*rows[1:], ""], strict=True)):
+        # A row one short of the width has lost the space at its end.
+        cut = cut_at and len(row) in (cut_at, cut_at - 1) and not row.endswith("  ")
+        no_room = margin and len(row) + len(after.partition(" ")[0]) >= margin
+        wrapped = no_room and "[rank" in rows[start] and not row.endswith(".")
+        if (cut or wrapped) and after and not starts_anew(after):
+            parts.append(row + " " * (len(row) < (cut_at if cut else margin)))
+        else:
+            yield start, "".join([*parts, row])
+            start, parts = index + 1, []
+
+
+def _terminal_width(rows: list[str]) -> int:
+    """A terminal cuts many rows at one length, and leaves hardly any longer."""
+    lengths = Counter(len(row) for row in rows if len(row) >= _NARROWEST)
+    width, cut = next(iter(lengths.most_common(1)), (0, 0))
+    longer = sum(count for length, count in lengths.items() if length > width)
+    return width if cut >= 2 and longer <= cut // 4 else 0
