@@ -1,0 +1,137 @@
+"""Takes the logs and dumps of a job that was not watched, and makes a job of them."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import AsyncGenerator
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+
+from rankpulse.api.common import json_reply, replies
+from rankpulse.diagnosis.verdict import Verdict
+from rankpulse.postmortem.analysis import Analysis, analyze
+from rankpulse.postmortem.inputs import BadInput, Input
+from rankpulse.postmortem.report import printable
+from rankpulse.postmortem.sandbox import Exhausted, Sandbox
+from rankpulse.store import uploads
+from rankpulse.store.database import Database
+
+router = APIRouter()
+MAX_UPLOAD_BYTES = 1 << 30
+MAX_PARTS = 500  # Each may hold a file descriptor.
+MAX_AT_ONCE = 2
+_RECEIVE_SECONDS, _CPU_SECONDS = 600, 120
+_turns = threading.BoundedSemaphore(MAX_AT_ONCE)
+_FILE = {"type": "string", "format": "binary"}
+_BODY = {
+    "required": True,
+    "content": {
+        "multipart/form-data": {
+            "schema": {"type": "object", "properties": {"files": {"type": "array", "items": _FILE}}}
+        },
+        "application/octet-stream": {"schema": _FILE},
+    },
+}
+
+
+class Upload(msgspec.Struct):
+    job_id: int
+    verdicts: list[Verdict]  # The root cause first.
+    notes: list[str]
+
+
+@router.post("/api/v1/uploads", responses=replies(Upload), openapi_extra={"requestBody": _BODY})
+async def post_upload(
+    request: Request,
+    name: Annotated[
+        str, Query(max_length=300, description="The job's name. Default: its first file's.")
+    ] = "",
+) -> Response:
+    """Diagnose logs, dumps or archives: up to 500 files in a form, or one as the body; 1 GiB."""
+    if not _turns.acquire(blocking=False):
+        problem = f"{MAX_AT_ONCE} uploads are being read already: try again shortly"
+        raise HTTPException(429, problem, {"Retry-After": "5"})
+    try:
+        with tempfile.TemporaryDirectory(prefix="rankpulse-upload-") as folder:
+            inputs = await asyncio.wait_for(_receive(request, Path(folder)), _RECEIVE_SECONDS)
+            name = printable(name or inputs[0].name)
+            database = request.app.state.database
+            return json_reply(await run_in_threadpool(_diagnose, database, name, inputs))
+    except asyncio.TimeoutError:
+        raise HTTPException(408, f"an upload may take {_RECEIVE_SECONDS} s to arrive") from None
+    finally:
+        _turns.release()
+
+
+async def _receive(request: Request, folder: Path) -> list[Input]:
+    """A sender's file names are only ever shown. On disk, files are numbered."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
+        with (folder / "0").open("wb") as file:
+            async for chunk in _body(request):
+                await run_in_threadpool(file.write, chunk)
+        return [Input("upload", folder / "0")]
+    try:
+        parser = MultiPartParser(request.headers, _body(request), max_files=MAX_PARTS, max_fields=8)
+        form = await parser.parse()
+    except (MultiPartException, ValueError, LookupError) as error:
+        raise HTTPException(400, f"the form cannot be read: {error}") from None
+    try:
+        parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
+        if not parts:
+            raise HTTPException(422, "the form holds no file")
+        return await run_in_threadpool(_save, parts, folder)
+    finally:
+        await form.close()
+
+
+async def _body(request: Request) -> AsyncGenerator[bytes]:
+    problem = f"an upload may have {MAX_UPLOAD_BYTES >> 20:,} MiB: compress it, or use the command"
+    size, announced = 0, int(request.headers.get("content-length", 0))
+    try:
+        async for chunk in request.stream():
+            if max(size := size + len(chunk), announced) > MAX_UPLOAD_BYTES:
+                raise HTTPException(413, problem)
+            yield chunk
+    except ClientDisconnect:
+        raise HTTPException(400, "the upload was cut off") from None
+
+
+def _save(parts: list[UploadFile], folder: Path) -> list[Input]:
+    inputs = []
+    for number, part in enumerate(parts):
+        with (folder / str(number)).open("wb") as file:
+            shutil.copyfileobj(part.file, file)
+        inputs.append(Input(printable(part.filename or "upload")[-300:], folder / str(number)))
+    return inputs
+
+
+def _diagnose(database: Database, name: str, inputs: list[Input]) -> Upload:
+    now = time.time()
+    try:
+        # In a process of its own, it cannot take the GIL from the diagnosis of live jobs.
+        with closing(Sandbox(_CPU_SECONDS)) as sandbox:
+            analysis, attempts = sandbox.call(_analyze_and_draw, inputs, now)
+    except BadInput as problem:
+        raise HTTPException(422, str(problem)) from None
+    except Exhausted:
+        raise HTTPException(413, "the files take too much time or memory to read") from None
+    with database.writing() as connection:
+        job_id = uploads.store(connection, name, attempts, now)
+    return Upload(job_id, analysis.verdicts, analysis.notes)
+
+
+def _analyze_and_draw(inputs: list[Input], now: float) -> tuple[Analysis, list[uploads.Drawn]]:
+    analysis = analyze(inputs, now)
+    return analysis, [uploads.draw(found, analysis.notes, now) for found in analysis.attempts]

@@ -1,0 +1,97 @@
+"""Stores a diagnosis made from files as a job that has ended, which nothing watches."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import replace
+from typing import NamedTuple
+
+from sqlalchemy import Connection, insert
+
+from rankpulse.diagnosis.engine import Diagnosis
+from rankpulse.store import incidents, schema, views
+from rankpulse.store.database import document
+from rankpulse.views.trends import Heat
+from rankpulse.views.view import Picture, View, build, picture_of
+
+LABELS = {"source": "files"}
+
+
+class Drawn(NamedTuple):
+    """An attempt with its pictures, which take too long to draw while other writers wait."""
+
+    found: Diagnosis
+    view: View
+    pictures: list[Picture]  # One for each verdict.
+
+
+def draw(found: Diagnosis, notes: list[str], now: float) -> Drawn:
+    stood = replace(found, state="running")  # Ranks as they stood at the stop, not as all ended.
+    view = build(stood, found.failure, None, now)
+    view.gaps, view.heat = notes, Heat()
+    return Drawn(found, view, [picture_of(stood, verdict) for verdict in found.verdicts])
+
+
+def store(connection: Connection, name: str, attempts: list[Drawn], now: float) -> int:
+    """Return the job's id."""
+    failed = any(attempt.found.failure for attempt in attempts)
+    created = insert(schema.jobs).values(
+        name=name,
+        owner="",
+        simulated=False,
+        labels=document(LABELS),
+        state="failed" if failed else "finished",
+        attempt=len(attempts),
+        world_size=attempts[-1].found.world.size,
+        started_at=now,
+        heard_at=now,
+    )
+    job_id: int = connection.execute(created.returning(schema.jobs.c.id)).scalar_one()
+    for attempt, (found, view, pictures) in enumerate(attempts, 1):
+        world_id = _store_world(connection, job_id, attempt, found, now)
+        views.save(connection, world_id, view)
+        # No host is blamed: one failure may be uploaded many times, and by anyone.
+        for verdict, picture in zip(found.verdicts, pictures, strict=True):
+            incident = incidents.open_new(connection, world_id, verdict, picture, now)
+            incidents.note_end(connection, incident, now)
+            incidents.add_event(connection, incident, now, "Diagnosed from uploaded files.")
+    return job_id
+
+
+def _store_world(
+    connection: Connection, job_id: int, attempt: int, found: Diagnosis, now: float
+) -> int:
+    world = found.world
+    created = insert(schema.worlds).values(
+        job_id=job_id,
+        attempt=attempt,
+        rendezvous="",  # No report can have this one, so none can join the world.
+        size=world.size,
+        state=found.state,
+        heard_at=now,
+        watched=False,
+        wants_operations=False,
+        history="{}",
+    )
+    world_id: int = connection.execute(created.returning(schema.worlds.c.id)).scalar_one()
+    ranks = [
+        {
+            "world_id": world_id,
+            "rank": rank.number,
+            "host": rank.identity.host,
+            "process": uuid.uuid4().hex,
+            "identity": document(rank.identity),
+            "state": document(rank.state),
+            "stacks": document(rank.threads),
+            **dict.fromkeys(("started_at", "seen_at", "stacks_at", "clock"), now),
+        }
+        for rank in world.ranks.values()
+    ]
+    groups = [
+        {"world_id": world_id, "key": key, "definition": document(group)}
+        for key, group in world.groups.items()
+    ]
+    for table, rows in ((schema.ranks, ranks), (schema.groups, groups)):
+        if rows:
+            connection.execute(insert(table), rows)
+    return world_id
