@@ -21,6 +21,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.scorecard
 	$(BIN)/python -m benchmarks.agent_cost
 	$(BIN)/python -m benchmarks.pages
+	$(BIN)/python -m benchmarks.analyze
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -16,12 +16,12 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException as RoutingError
 
 from rankpulse import __version__, bundled
-from rankpulse.api import common, incidents, jobs, reports, views
+from rankpulse.api import common, incidents, jobs, reports, uploads, views
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.monitor import Monitor
 from rankpulse.store.database import Database
 from rankpulse.store.writer import Writer
-from rankpulse.web import pages
+from rankpulse.web import pages, upload
 
 log = logging.getLogger("rankpulse")
 _MONITOR_STUCK_SECONDS = 60
@@ -45,7 +45,7 @@ def create_app(database: Database, settings: Settings) -> FastAPI:
     app.state.database, app.state.settings = database, settings
     app.state.writer, app.state.monitor = writer, monitor
     app.add_middleware(GZipMiddleware, minimum_size=2048, compresslevel=4)
-    for module in (reports, jobs, views, incidents, pages):
+    for module in (reports, jobs, views, incidents, uploads, pages, upload):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=bundled.folder("static")), name="static")
     for kind in (RoutingError, RequestValidationError, OperationalError):

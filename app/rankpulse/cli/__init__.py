@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from rankpulse import __version__
-from rankpulse.cli import demo, run, serve, simulate
+from rankpulse.cli import analyze, demo, run, serve, simulate
 from rankpulse.cli.options import Failure
 
 
@@ -16,7 +16,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"rankpulse {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (serve, run, simulate, demo):
+    for module in (serve, run, analyze, simulate, demo):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

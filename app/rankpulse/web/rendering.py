@@ -25,6 +25,7 @@ KINDS = {
     "lost": "Lost",
     "comm_hang": "Communication hang",
     "init_hang": "Start-up hang",
+    "timeout": "Timeout",
     "straggler": "Straggler",
     "nonfinite": "Not finite",
     "timeout_mismatch": "Timeout mismatch",
