@@ -1,0 +1,75 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.live.cases import torchrun
+from tests.postmortem.cases import CASES, analyzed, gist
+from tests.support.processes import RANKPULSE, ROOT
+
+STALL = CASES["one-rank-behind"].log
+
+
+def analyze(*arguments, stdin=""):
+    command = [*RANKPULSE, "analyze", *arguments]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
+
+
+def test_it_prints_the_verdict_with_files_and_lines(tmp_path):
+    (tmp_path / "job.log").write_text(STALL)
+
+    printed = analyze(tmp_path).stdout
+
+    assert printed.startswith("STALL  Rank 2 has not entered ALLREDUCE SeqNum 912")
+    assert f"{tmp_path}/job.log:7\n" in printed
+
+
+def test_it_reads_standard_input_and_needs_neither_torch_nor_the_server():
+    command = [sys.executable, "-X", "importtime", "-m", "rankpulse", "analyze", "--json"]
+    result = subprocess.run(command, input=STALL, capture_output=True, text=True, timeout=120)
+
+    assert json.loads(result.stdout)["verdicts"][0]["culprits"] == [2]
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert imported & {"re2", "torch", "fastapi", "sqlalchemy"} == {"re2"}
+
+
+def test_a_log_with_no_failure_says_so():
+    result = analyze(stdin="step 1 loss 2.5\n")
+
+    assert (result.returncode, result.stdout) == (0, "No failure was found in 1 log.\n")
+
+
+def test_a_missing_file_is_named():
+    result = analyze("absent.log")
+
+    assert (result.returncode, result.stderr) == (1, "rankpulse: absent.log does not exist\n")
+
+
+def test_a_jobs_text_cannot_steer_the_terminal_or_become_markup(tmp_path):
+    (tmp_path / "\x1b[2J.log").write_text("[rank0]: ValueError: \x1b]0;a\x07 <b>[c](d) ``` @e")
+
+    text, markdown = analyze(tmp_path).stdout, analyze(tmp_path, "--markdown").stdout
+
+    assert not {"\x1b", "\x07"} & {*text, *markdown}
+    assert "\\<b\\>\\[c\\](d) \\`\\`\\` @\u200be" in markdown
+    assert "````text\n" in markdown
+
+
+def test_it_shows_progress_while_input_keeps_coming(processes):
+    process = processes.start([*RANKPULSE, "analyze"], stdin=subprocess.PIPE)
+
+    while "MB, now in '<stdin>'" not in process.log.read_text():
+        process.stdin.write(b"step 1 loss 2.5\n" * 10_000)
+    process.stdin.close()
+
+    assert process.wait(120) == 0
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("stall", "stall"), ("segfault", "crash")])
+def test_the_files_of_a_real_job(processes, tmp_path, fault, kind):
+    (dumps := tmp_path / "dumps").mkdir()
+    job = processes.start([*torchrun(3), ROOT / "tests/postmortem/unwatched_job.py", fault, dumps])
+    job.wait(300)
+
+    assert gist(analyzed(job.log, dumps)) == (kind, [2])

@@ -1,0 +1,154 @@
+import pickle
+
+import pytest
+
+from rankpulse.postmortem import analysis as analysing
+from rankpulse.postmortem.inputs import BadInput
+from tests.postmortem.cases import CASES, analyzed, blamed, gist
+from tests.postmortem.recorder import Recorder
+
+GROUPS = {"0": range(6), "1": (0, 1, 2), "2": (3, 4, 5)}
+
+
+def own_group(rank):
+    return "1" if rank < 3 else "2"
+
+
+def healthy():
+    return [Recorder(n, GROUPS).issue(own_group(n), times=200).issue(times=40) for n in range(6)]
+
+
+def stalled():
+    """Rank 4 holds up its group, which holds up the world."""
+    ranks = healthy()
+    for rank in ranks:
+        if rank.rank != 4:
+            rank.issue(own_group(rank.rank), done=rank.rank < 3).issue(done=False)
+    return ranks
+
+
+def written(folder, ranks, **how):
+    for rank in ranks:
+        rank.write(folder, **how)
+    return folder
+
+
+@pytest.mark.parametrize("how", [{}, {"as_json": True}, {"only_active": True}], ids=str)
+def test_waits_are_followed_across_groups(tmp_path, how):
+    (verdict,) = analyzed(written(tmp_path, stalled(), **how)).verdicts
+
+    assert (verdict.kind, verdict.culprits, verdict.waiting) == ("stall", [4], [0, 1, 2, 3, 5])
+    assert verdict.evidence[0].file.endswith("nccl_trace_rank_4")
+
+
+@pytest.mark.parametrize("only_active", [False, True])
+def test_a_rank_that_alone_has_not_finished_has_a_stuck_device(tmp_path, only_active):
+    ranks = [rank.issue(own_group(rank.rank), done=rank.rank != 1) for rank in healthy()]
+
+    analysis = analyzed(written(tmp_path, ranks, only_active=only_active))
+
+    assert gist(analysis) == ("stall", [1])
+    assert "GPU" in analysis.verdicts[0].summary
+
+
+def test_the_odd_size_is_named_with_its_line(tmp_path):
+    ranks = [rank.issue(done=False, size=8 if rank.rank == 5 else 64) for rank in healthy()]
+
+    analysis = analyzed(written(tmp_path, ranks))
+
+    assert gist(analysis) == ("desync", [5])
+    assert "train.py:71" in analysis.verdicts[0].summary
+
+
+def test_when_all_have_entered_nobody_is_named(tmp_path):
+    ranks = [rank.issue(done=False) for rank in healthy()]
+
+    assert gist(analyzed(written(tmp_path, ranks))) == ("comm_hang", [])
+
+
+def test_a_receive_leads_to_its_sender(tmp_path):
+    ranks = healthy()
+    ranks[3].issue("2", "recv 0<-2", done=False)
+
+    assert gist(analyzed(written(tmp_path, ranks))) == ("stall", [5])
+
+
+def test_a_timed_out_operation_that_was_retired_is_still_a_wait(tmp_path):
+    ranks = stalled()
+    for entry in (entry for rank in ranks for entry in rank.entries):
+        entry["retired"] = True
+
+    assert gist(analyzed(written(tmp_path, ranks))) == ("stall", [4])
+
+
+def test_a_healthy_jobs_dumps_show_no_failure(tmp_path):
+    assert analyzed(written(tmp_path, healthy())).verdicts == []
+
+
+def test_a_missing_dump_is_pointed_out_but_not_blamed(tmp_path):
+    analysis = analyzed(written(tmp_path, [rank for rank in stalled() if rank.rank != 4]))
+
+    assert gist(analysis) == ("timeout", [])
+    assert "Nothing shows rank 4 waiting" in analysis.verdicts[0].evidence[-1].text
+    assert analysis.notes == ["There is no dump of rank 4."]
+
+
+def test_a_dump_from_an_earlier_moment_does_not_make_its_rank_a_culprit(tmp_path):
+    ranks = stalled()
+    ranks[0] = Recorder(0, GROUPS).issue("1", times=100).issue(times=20)
+
+    assert gist(analyzed(written(tmp_path, ranks))) == ("stall", [4])
+
+
+def test_a_crash_in_a_log_explains_the_dumps(tmp_path):
+    (tmp_path / "job.log").write_text("[rank4]: KeyError: 'labels'")
+
+    assert gist(analyzed(written(tmp_path, stalled()))) == ("crash", [4])
+
+
+def test_a_log_stands_in_for_a_missing_dump(tmp_path):
+    ranks = [Recorder(n, {"0": range(4)}).issue(times=911).issue(done=False) for n in (0, 1)]
+    (tmp_path / "job.log").write_text(CASES["one-rank-behind"].log)
+
+    assert gist(analyzed(written(tmp_path, ranks))) == ("stall", [2])
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_truncated_dump_is_named_and_the_rest_are_used(tmp_path, as_json):
+    victim = written(tmp_path, stalled(), as_json=as_json) / "nccl_trace_rank_3"
+    victim.write_bytes(victim.read_bytes()[:3000])
+
+    analysis = analyzed(tmp_path)
+
+    assert blamed(analysis) == {4}
+    assert "nccl_trace_rank_3 is truncated" in analysis.notes[0]
+
+
+def test_a_pickle_never_builds_an_object(tmp_path):
+    class Creates:
+        def __reduce__(self):
+            return open, (str(tmp_path / "created"), "w")
+
+    (tmp_path / "trace_0").write_bytes(pickle.dumps({"entries": [Creates()]}))
+
+    with pytest.raises(BadInput, match="asks for an object"):
+        analyzed(tmp_path)
+    assert not (tmp_path / "created").exists()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(b"\x80\x02})" + b"\x85" * 2_000_000 + b"Ns.", id="a key nested too deep"),
+        pytest.param(b"\x80\x02})" + b"2\x86" * 200 + b"Ns.", id="a key that hashes for ever"),
+        pytest.param(b"\x80\x02Nr\xff\xff\xff\x7f.", id="a memo of many gigabytes"),
+    ],
+)
+def test_plain_data_that_exhausts_the_loader_costs_only_that_dump(tmp_path, monkeypatch, content):
+    monkeypatch.setattr(analysing, "_DUMP_SECONDS", 0.5)
+    (written(tmp_path, stalled()) / "nccl_trace_rank_0").write_bytes(content)
+
+    analysis = analyzed(tmp_path)
+
+    assert gist(analysis) == ("stall", [4])
+    assert "nccl_trace_rank_0" in analysis.notes[0]

@@ -1,0 +1,154 @@
+import json
+import random
+import re
+import textwrap
+
+import pytest
+
+from rankpulse.postmortem import excerpts, report
+from rankpulse.postmortem.formats import FORMATS
+from tests.postmortem.cases import CASES, analyzed, analyzed_log, blamed, gist
+
+STALL = CASES["one-rank-behind"]
+STEP = "step 4120 | loss 2.31 | 9,800 tokens/s\n"
+
+
+def each_line(change):
+    return lambda log: "".join(f"{change(line)}\n" for line in log.splitlines())
+
+
+def cut_at(width):
+    def cut(line):
+        return "\n".join(line[at : at + width].rstrip() for at in range(0, len(line), width))
+
+    return each_line(cut)
+
+
+MESSES = {
+    "crlf": lambda log: log.replace("\n", "\r\n"),
+    "utf-16": lambda log: log.encode("utf-16"),
+    "utf-16-be without a mark": lambda log: log.encode("utf-16-be"),
+    "broken bytes": lambda log: b"\xff\xc3(\0\0\n" + log.encode() + b"\xe2\x82",
+    "colours": lambda log: re.sub(r'\w+Error|"[^"]+"|\[rank\d+\]', "\x1b[1;35m\\g<0>\x1b[0m", log),
+    "colours without escapes": each_line(lambda line: f"[36m{line}[0m"),
+    "pdsh": each_line(lambda line: f"gpu-07: {line}"),
+    "kubectl": each_line(lambda line: f"[pod/fit-0/main] 2031-03-04T11:40:07.123456789Z {line}"),
+    "syslog": each_line(lambda line: f"Mar  4 11:40:07 gpu-07 fit[310]: {line}"),
+    "compose": each_line(lambda line: f"trainer-1  | {line}"),
+    "docker json": each_line(lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"})),
+    "quoted in prose": lambda log: (
+        f"Hi, this fails. Is rank 7 at fault?\n```\n{textwrap.indent(log, '> ')}```\nThanks!"
+    ),
+    "indented": lambda log: textwrap.indent(log, "    "),
+    "unindented": each_line(str.strip),
+    "double-spaced": lambda log: log.replace("\n", "\n\n"),
+    "progress bars": lambda log: re.sub(r"(?m)^(?=\[rank)", "\r 41%|██  | 41/99 [1.0it/s]", log),
+    "run together": lambda log: re.sub(r"\n(?=\[rank|\(Trainer|  File)", " ", log),
+    "cut at 80": cut_at(80),
+    "cut at 133": cut_at(133),
+    "wrapped at words": each_line(lambda line: textwrap.fill(line, 110, break_on_hyphens=False)),
+    "after a long run": lambda log: STEP * 3000 + log,
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_log_gets_its_verdict(tmp_path, case):
+    analysis, expected = analyzed_log(tmp_path, case.log), case.expected
+
+    assert gist(analysis) == case.gist
+    assert blamed(analysis) == case.guilty
+    for field in expected.keys() & {"seq", "op"}:
+        assert getattr(analysis.verdicts[0], field) == expected[field]
+    assert expected.get("also") in (None, *(verdict.kind for verdict in analysis.verdicts[1:]))
+    text = report.as_text(analysis, width=10_000)
+    assert [words for words in expected.get("says", ()) if words not in text] == []
+    for verdict in analysis.verdicts:
+        assert any(evidence.line for evidence in verdict.evidence)
+
+
+def test_every_format_has_a_fixture():
+    logs = [case.log.replace("\n", " ") for case in CASES.values()]
+
+    assert [each.read for each in FORMATS if not any(map(each.pattern.search, logs))] == []
+
+
+@pytest.mark.parametrize("mess", MESSES)
+def test_a_messy_log_gets_the_same_verdict(tmp_path, mess):
+    found = {n: gist(analyzed_log(tmp_path, MESSES[mess](case.log))) for n, case in CASES.items()}
+
+    assert {name: got for name, got in found.items() if got != CASES[name].gist} == {}
+
+
+@pytest.mark.parametrize(
+    "prefix", ["{}: ", "[1,{}]<stderr>:", "[default{}]:", "(Trainer pid=7{}, ip=198.51.100.4) "]
+)
+def test_a_processs_prefix_gives_its_rank_to_lines_that_have_none(tmp_path, prefix):
+    said = [
+        (
+            0,
+            "[rank0]: RuntimeError: [gloo/transport/tcp/pair.cc:5] Connection closed by peer [a]:1",
+        ),
+        (1, "[rank1]:[W304 09:00:00.1 Utils.hpp:1] Warning: a variable is deprecated"),
+        (1, "Fatal Python error: Bus error"),
+    ]
+    log = "\n".join(prefix.format(process) + line for process, line in said)
+
+    assert gist(analyzed_log(tmp_path, log)) == ("crash", [1])
+
+
+def test_a_part_of_a_log_names_no_innocent_rank(tmp_path):
+    for case in CASES.values():
+        lines = case.log.splitlines(keepends=True)
+        ranks = set(re.findall(r"\[rank\d+\]", case.log))
+        parts = [lines[:end] for end in range(1, len(lines), 2)]
+        parts += [[line for line in lines if rank not in line] for rank in ranks]
+        for part in filter(None, parts):
+            log = "".join(part)
+            assert blamed(analyzed_log(tmp_path, log)) <= {
+                *case.guilty,
+                *case.expected.get("suspects", ()),
+            }, log
+
+
+def test_the_order_of_the_ranks_lines_does_not_matter(tmp_path):
+    dice = random.Random(1)
+    for name in ("one-rank-behind", "odd-operation", "ecc", "dump-signals-of-another-group"):
+        lines = [line for line in CASES[name].log.splitlines() if line.startswith("[rank")]
+        for _ in range(10):
+            dice.shuffle(lines)
+            found = gist(analyzed_log(tmp_path, "\n".join(lines)))
+            assert found == CASES[name].gist
+
+
+@pytest.mark.parametrize("name", ["rank{}.log", "attempt_0/{}/stderr.log"])
+def test_a_file_of_one_process_gives_it_its_rank(tmp_path, name):
+    peer = "[rank0]: RuntimeError: [gloo/transport/tcp/pair.cc:5] Connection closed by peer [a]:1"
+    for rank, log in enumerate([peer, "Fatal Python error: Segmentation fault"]):
+        (tmp_path / name.format(rank)).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name.format(rank)).write_text(log)
+
+    assert gist(analyzed(tmp_path)) == ("crash", [1])
+
+
+def test_evidence_cites_the_right_line_wherever_chunks_end(tmp_path):
+    within = 1 + STALL.log[: STALL.log.index("Received a dump")].count("\n")
+    for steps in range((1 << 20) // len(STEP) - 500, (1 << 20) // len(STEP) + 100, 37):
+        evidence = analyzed_log(tmp_path, STEP * steps + STALL.log).verdicts[0].evidence[0]
+
+        assert (evidence.file, evidence.line) == ("job.log", steps + within)
+
+
+def test_a_failure_is_found_at_the_end_of_an_endless_line(tmp_path):
+    log = "x" * 3_000_000 + STALL.log.replace("\n", " ")
+
+    assert gist(analyzed_log(tmp_path, log)) == ("stall", [2])
+
+
+def test_a_flood_of_errors_keeps_its_start_and_its_end_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(excerpts, "MAX_BYTES", 300_000)
+    flood = "WARNING upload failed with OSError: try again\n" * 20_000
+
+    analysis = analyzed_log(tmp_path, CASES["nan-loss"].log + flood + STALL.log)
+
+    assert [verdict.kind for verdict in analysis.verdicts] == ["stall", "nonfinite"]
+    assert "only its first and last" in analysis.notes[0]
