@@ -3,6 +3,11 @@
 import json
 import pickle
 
+FRAMES = [
+    {"name": "all_reduce", "filename": "/site-packages/torch/distributed_c10d.py", "line": 2810},
+    {"name": "train_step", "filename": "/job/train.py", "line": 71},
+]
+
 
 class Recorder:
     def __init__(self, rank, groups):
@@ -42,7 +47,7 @@ class Recorder:
                     "retired": done,
                     "timeout_ms": 600_000,
                     "is_p2p": is_p2p,
-                    "frames": [{"name": "train_step", "filename": "/job/train.py", "line": 71}],
+                    "frames": FRAMES,
                 }
             )
         return self

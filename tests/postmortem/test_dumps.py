@@ -66,6 +66,23 @@ def test_when_all_have_entered_nobody_is_named(tmp_path):
     assert gist(analyzed(written(tmp_path, ranks))) == ("comm_hang", [])
 
 
+def test_groups_entered_in_another_order_are_a_desync(tmp_path):
+    ranks = healthy()
+    for rank in ranks:
+        for group in [own_group(rank.rank), "0"][:: -1 if rank.rank == 1 else 1]:
+            rank.issue(group, done=group == "2")
+
+    assert gist(analyzed(written(tmp_path, ranks))) == ("desync", [1])
+
+
+def test_a_copied_json_dump_is_still_a_dump(tmp_path):
+    dump = written(tmp_path, stalled(), as_json=True) / "nccl_trace_rank_4"
+    text = dump.read_text()
+    dump.rename(tmp_path / "4.JSON").write_text(f"\ufeff```json\n{text}\n```")
+
+    assert gist(analyzed(tmp_path)) == ("stall", [4])
+
+
 def test_a_receive_leads_to_its_sender(tmp_path):
     ranks = healthy()
     ranks[3].issue("2", "recv 0<-2", done=False)

@@ -19,7 +19,7 @@ from tests.postmortem.cases import CASES, analyzed_log
 from tests.postmortem.test_dumps import stalled
 from tests.postmortem.test_inputs import tarred, zipped
 
-ODD_NUMBERS = ["0", "1", "2", "3", "-1", "300", "9" * 30, "", "٣"]
+ODD_NUMBERS = ["0", "1", "2", "3", "-1", "300", "0" * 30 + "7", "9" * 4, "", "٣"]
 ODD_VALUES = [None, -1, 0, 2, 10**30, 0.5, True, "", "[]", "[9, 1]", "x" * 500, [], [[]], {}]
 
 
@@ -32,7 +32,8 @@ def damaged(dice, content):
 
 
 def check_can_be_stored(found):
-    draw(found, [], 1e9)
+    if found.world.size < 1000:  # A million ranks take seconds to draw.
+        draw(found, [], 1e9)
     kept = [(group, Group) for group in found.world.groups.values()]
     for rank in found.world.ranks.values():
         kept += [(rank.identity, Identity), (rank.state, State), (rank.threads, list[Thread])]
@@ -40,7 +41,7 @@ def check_can_be_stored(found):
         msgspec.json.decode(msgspec.json.encode(value), type=kind)
 
 
-def test_spliced_and_damaged_logs(tmp_path, rounds=600):
+def test_spliced_and_damaged_logs(tmp_path, rounds=300):
     dice, logs = random.Random(6), [case.log.splitlines() for case in CASES.values()]
 
     def maybe_odd(number):

@@ -9,7 +9,7 @@ from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.verdict import Evidence, Verdict
 from rankpulse.postmortem import attempts, dumps, excerpts, judgement, logs, speakers
-from rankpulse.postmortem.facts import Death, Dismissal, Facts
+from rankpulse.postmortem.facts import Death, Facts
 from rankpulse.postmortem.inputs import BadInput, Input, Progress, Stream, Unpacker
 from rankpulse.postmortem.sandbox import Exhausted, Sandbox
 from rankpulse.postmortem.scene import Scene
@@ -105,11 +105,10 @@ def _remarks(scene: Scene, found: Diagnosis) -> list[str]:
     remarks = []
     if missing := scene.dumps and set(range(scene.world.size)) - {d.rank for d in scene.dumps}:
         remarks.append(f"There is no dump of {wording.ranks(missing)}.")
-    if found.failure is None:
-        stopped = [*scene.facts.of(Dismissal), *scene.endings.deaths]
-        caught = [death for death in scene.facts.of(Death) if death.survived]
-        if stopped:
-            remarks.append(f"The job was stopped from outside ({stopped[0].cited('').source}).")
-        if caught:
-            remarks.append(f"Training went on after an exception ({caught[-1].cited('').source}).")
+    stopped = [*scene.endings.cancellations, *scene.endings.deaths]
+    if stopped and not found.failure:
+        remarks.append(f"The job was stopped from outside ({stopped[0].cited('').source}).")
+    caught = [death for death in scene.facts.of(Death) if death.survived]
+    if caught and not (found.failure and found.failure.culprits):
+        remarks.append(f"Steps were logged after an exception ({caught[-1].cited('').source}).")
     return remarks

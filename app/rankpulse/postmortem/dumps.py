@@ -26,7 +26,7 @@ from rankpulse.diagnosis.readings import (
 
 MAX_DUMP_BYTES = 256 << 20
 _RECENT = 16
-_JSON_DUMP = re.compile(rb'(\xef\xbb\xbf)?\s*\{.*"(pg_config|pg_status|entries)"\s*:', re.DOTALL)
+_JSON_DUMP = re.compile(rb'[^{]{0,100}\{.*"(pg_config|pg_status|entries)"\s*:', re.DOTALL)
 
 
 class BadDump(Exception):
@@ -114,7 +114,8 @@ def _load(content: bytes) -> object:
     try:
         if content.startswith(b"\x80"):
             return _PlainData(io.BytesIO(content)).load()
-        return msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf"))
+        # A copy may have a byte order mark or a code fence around it.
+        return msgspec.json.decode(content[content.find(b"{") : content.rfind(b"}") + 1])
     except (BadDump, MemoryError):
         raise
     except Exception:  # Unpickling broken bytes can raise almost anything.
@@ -180,7 +181,7 @@ def _members(listed: str) -> tuple[tuple[int, ...], list[Any]]:
 
 def _rank(file: str, groups: list[tuple[int, ...]]) -> int:
     """A dump does not hold its rank. Torch ends the file's name with it."""
-    name = file.rpartition("/")[2]
+    name = file.rpartition("/")[2].lower()
     named = re.search(r"rank[_-]?(\d{1,6})(?!\d)", name) or re.search(
         r"(?<!\d)(\d{1,6})(\.[a-z]\w*)*$", name
     )
@@ -201,7 +202,7 @@ def _state(
     stuck_after = status.last_completed_collective
     for entry in entries:
         # Some versions retire the operation that timed out. Only the counters tell it apart.
-        timed_out = 0 <= stuck_after < entry["collective_seq_id"] == status.last_enqueued_collective
+        timed_out = 0 <= stuck_after < entry["collective_seq_id"] <= status.last_enqueued_collective
         if timed_out and entry["state"] != "completed" and not entry["is_p2p"]:
             entry["retired"] = False
     issued = operations(entries, members)

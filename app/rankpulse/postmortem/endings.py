@@ -27,7 +27,7 @@ from rankpulse.postmortem.facts import (
 _COMMUNICATION = re.compile(
     r"Dist(Backend|Network|Store)Error|NCCL (error|Error|communicator)|gloo(/|::Io)"
     r"|Rendezvous\w*Error|Socket Timeout|(?<!\] )(Connection reset by peer|Broken pipe)"
-    r"|nccl\w+Error|\[c10d\]"
+    r"|nccl\w+Error|\[c10d\]|CheckpointException"
 )
 _OWN_MISTAKE = re.compile(
     r"ncclInvalid|invalid (usage|argument)|[Uu]nhandled ?[Cc]uda|^(Value|Type)"
@@ -89,7 +89,7 @@ class Endings:
         if exited and not self._symptoms and all(death.launcher for death in fatal):
             # A buffer can make old steps appear after the traceback.
             return [death for death in deaths if death.maybe_caught][-1:] + fatal
-        return [death for death in fatal if not death.survived or self._symptoms]
+        return fatal
 
     def _is_own(self, death: Death) -> bool:
         why = cause(death)
@@ -141,13 +141,12 @@ class Endings:
         if len(self.causes) != 1 or self.causes[0].rank is not None or self._symptoms[None]:
             return
         death, failed = self.causes[0], _named(self.mute)
-        fits = len(failed) == 1 and failed[0].exit.signal == death.exit.signal
-        if (
-            fits
-            and len([each for each in self.mute if each.launcher == "torchrun"]) == 1
-            and failed[0].line.file == death.line.file
-        ):
-            self.causes = [_identified(death, failed[0])]
+        if death.exit.error and any(each.exit.error for each in _named(self.deaths)):
+            return  # This torch puts ranks in front of exceptions, so this one is not a rank's.
+        if len(failed) == 1 == sum(each.launcher == "torchrun" for each in self.mute):
+            (report,) = failed
+            if (report.exit.signal, report.line.file) == (death.exit.signal, death.line.file):
+                self.causes = [_identified(death, report)]
 
 
 def _is_mute(death: Death) -> bool:

@@ -98,7 +98,7 @@ class Scene:
             state = State(
                 still=STOPPED_FOR,
                 motionless=STOPPED_FOR,
-                in_collective=number in in_gloo,
+                in_collective=waits or number in in_gloo,
                 groups=groups,
                 unplaced_work=not waits and (not position or position.in_doubt or number in waited),
                 frozen=Freeze("gil", 0, True) if number in held_gil and not waits else None,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rankpulse.postmortem import facts
 from rankpulse.postmortem.facts import Fact
-from rankpulse.postmortem.formats.registry import Match, number, reads
+from rankpulse.postmortem.formats.registry import Match, about, number, reads
 from rankpulse.postmortem.lines import Line
 
 _MEMBERS = r"(\d{1,6}(?:, \d{1,6})*)"
@@ -67,6 +67,12 @@ def never_joined(line: Line, found: Match) -> Iterator[Fact]:
 def fingerprint(line: Line, found: Match) -> Iterator[Fact]:
     tensors = f" on {found['dtype']} {found['shape']}" if found["shape"] else ""
     yield facts.Fingerprint(line, _numbers(found[0])[0], number(found["seq"]), found["op"], tensors)
+
+
+# Distributed checkpointing raises one member's error on all of them.
+@reads(r"last\): \(RANK \d+\)")
+def checkpoint_error(line: Line, found: Match) -> Iterator[Fact]:
+    yield facts.Quotation(about(line))
 
 
 def _numbers(text: str) -> list[int]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from rankpulse.diagnosis.readings import Exit
 from rankpulse.postmortem.facts import Fact
@@ -50,6 +51,11 @@ def reads(cue: str, rest: str = "", *, routine: bool = False) -> Callable[[Reade
         return read
 
     return register
+
+
+def about(line: Line, **subject: Any) -> Line:
+    """For a line that tells of another process, to which its own prefixes do not apply."""
+    return replace(line, **{"rank": None, "task": None, "pid": 0, "single": False, **subject})
 
 
 def number(text: str | None) -> int | None:

@@ -99,7 +99,10 @@ def _other_backend(scene: Scene, world: World, waits: Waits) -> Verdict | None:
 
 
 def _cycle(scene: Scene, world: World, waits: Waits) -> Verdict | None:
-    return cycle.find(world, waits, scene.now)
+    # Logs do not show which of a rank's operations is the oldest, so they can draw false cycles.
+    dumped = {dump.rank for dump in scene.dumps}
+    knotted = {number for knot in waits.knots for stop in knot for number in stop.waiters}
+    return cycle.find(world, waits, scene.now) if knotted <= dumped else None
 
 
 def _comm_hang(scene: Scene, world: World, waits: Waits) -> Verdict | None:
