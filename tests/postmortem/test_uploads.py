@@ -104,4 +104,6 @@ def test_the_page_takes_pasted_chosen_and_dropped_files(page, tmp_path):
     page.get_by_role("button", name="Analyze").click()
     expect(page.locator("#verdict h2")).to_contain_text("Rank 4 has not entered ALLREDUCE")
     expect(page.locator("#chain")).to_contain_text("At fault")
+    page.goto("/jobs/2/ranks/3")
+    expect(page.locator("header.title .badge")).to_have_text("Waiting")
     assert page.errors == []

@@ -1,4 +1,4 @@
-"""A real Gloo job in which rank 2 fails as argv[1] says. Dumps go to the folder argv[2]."""
+"""A real Gloo job in which rank 2 has the "stall" or "segfault" of argv[1]. Dumps go to argv[2]."""
 
 import ctypes
 import faulthandler
@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 FAULT, FOLDER = sys.argv[1], Path(sys.argv[2])
-PATIENCE = timedelta(seconds=2)
 
 
 def dump():
@@ -25,27 +24,11 @@ def dump():
 
 
 def read_batch(step):
-    if rank != 2 or step != 3:
-        return torch.ones(4)
-    if FAULT == "raise":
-        raise ValueError("the batch is empty")
-    if FAULT == "segfault":
-        ctypes.string_at(0)
-    if FAULT in ("stall", "barrier"):
-        threading.Event().wait()
-    return torch.ones(8 if FAULT == "size" else 4)
-
-
-def train():
-    for step in range(5):
-        batch = read_batch(step)
-        if FAULT == "barrier":
-            dist.monitored_barrier(timeout=PATIENCE if step == 3 else None, wait_all_ranks=True)
-        if step == 3:  # Not sooner: on a busy machine, ranks start far apart.
-            dist.group.WORLD.set_timeout(PATIENCE * (10 if FAULT == "barrier" else 1))
-        if FAULT == "skip" and rank == 2 and step == 3:
-            dist.broadcast(batch, 0)
-        dist.all_reduce(batch)
+    if step == 3 and FAULT == "stall":  # Not sooner: on a busy machine, ranks start far apart.
+        dist.group.WORLD.set_timeout(timedelta(seconds=3))
+    if step == 3 and rank == 2:
+        ctypes.string_at(0) if FAULT == "segfault" else threading.Event().wait()
+    return torch.ones(4)
 
 
 faulthandler.enable()
@@ -55,10 +38,10 @@ address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 store, signals = dist.TCPStore(*address), dist.TCPStore(*address)
 threading.Thread(target=dump, daemon=True).start()
 try:
-    train()
+    for step in range(5):
+        dist.all_reduce(read_batch(step))
 except RuntimeError:
-    if FAULT in ("stall", "skip"):
+    if FAULT == "stall":
         signals.set("timed out", "")
         signals.wait([f"dumped {each}" for each in range(size)])
     raise
-dist.destroy_process_group()

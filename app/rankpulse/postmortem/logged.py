@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from rankpulse.agent.ranges import as_ranges
 from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.readings import Group, GroupState, Operation
 from rankpulse.postmortem.facts import Counters, DumpSignal, Fact, Facts, GroupOptions, Timeout
-from rankpulse.postmortem.positions import RUN_AHEAD, Position, Positions
+from rankpulse.postmortem.positions import RUN_AHEAD, Position, Positions, as_members
 
 UNKNOWN_OP = "COLLECTIVE"
 # Below this, two groups may well be at one SeqNum by chance.
@@ -157,7 +156,7 @@ def _group(positions: Positions, name: str, seen: list[Fact]) -> Group:
     return Group(
         key=key,
         name=name.lstrip("+"),
-        members=[(start, stop, stride) for start, stop, stride in as_ranges(ranks)],
+        members=as_members(ranks),
         description="default_pg" if name == "0" else described,
         backend="nccl",
         timeout=given[0] if given else None,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from rankpulse.agent.ranges import as_ranges
 from rankpulse.diagnosis.readings import Group, GroupState
 from rankpulse.diagnosis.verdict import Evidence
 
@@ -25,3 +27,7 @@ class Positions:
     ranks: dict[int, Position] = field(default_factory=dict)
     groups: dict[str, Group] = field(default_factory=dict)
     complete: set[str] = field(default_factory=set)  # Groups with all their members known.
+
+
+def as_members(ranks: Iterable[int]) -> list[tuple[int, int, int]]:
+    return [(start, stop, stride) for start, stop, stride in as_ranges(ranks)]

@@ -6,13 +6,12 @@ from collections import defaultdict
 
 import msgspec
 
-from rankpulse.agent.ranges import as_ranges
 from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.readings import GroupState, Operation
 from rankpulse.diagnosis.rules.comm_hang import FINISH_EARLY
 from rankpulse.diagnosis.verdict import Evidence
 from rankpulse.postmortem.dumps import Dump, Recording
-from rankpulse.postmortem.positions import RUN_AHEAD, Position, Positions
+from rankpulse.postmortem.positions import RUN_AHEAD, Position, Positions, as_members
 
 _Members = dict[str, dict[int, Recording]]
 
@@ -54,7 +53,7 @@ def _define(positions: Positions, key: str, recordings: dict[int, Recording]) ->
     else:  # Gloo does not list members before torch 2.16.
         default = group.description == "default_pg"
         ranks = range(positions.size) if default else recordings
-        group = msgspec.structs.replace(group, members=as_ranges(ranks))
+        group = msgspec.structs.replace(group, members=as_members(ranks))
         positions.complete |= {key} if default and positions.size_is_known else set()
     positions.groups[key] = group
 

@@ -14,7 +14,7 @@ _DEVICE_ADVICE = (
     "Check that GPU: `nvidia-smi -q` and `dmesg | grep -i xid` on its host. If it is healthy, "
     "a kernel never ended; rerun with CUDA_LAUNCH_BLOCKING=1 to find it."
 )
-NETWORK_ADVICE = (
+_NETWORK_ADVICE = (
     "Check the links and GPUs of this group's hosts (`ibstat`, `dmesg`). Rerun with "
     "TORCH_NCCL_ENABLE_TIMING=1, which shows a GPU that never starts the operation, and "
     "NCCL_DEBUG=WARN, which shows a failed link."
@@ -39,7 +39,7 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
     operation = f"{wording.operation(stop.operation)} of {stop.group.label}"
     evidence = [*wording.stacks(named or [world.ranks[n] for n in stop.waiters])]
     kind: Kind = "comm_hang"
-    advice = NETWORK_ADVICE
+    advice = _NETWORK_ADVICE
     if named:
         kind, advice = "stall", _DEVICE_ADVICE
         if any(world.is_silent(rank) or rank.state.frozen for rank in named):
