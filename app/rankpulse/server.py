@@ -30,6 +30,7 @@ from rankpulse.api import (
     openapi,
     ranks,
     reports,
+    uploads,
     views,
 )
 from rankpulse.diagnosis.settings import Settings
@@ -37,7 +38,7 @@ from rankpulse.monitor import Monitor
 from rankpulse.monitor.loops import log_outage
 from rankpulse.store.database import UNAVAILABLE, Database
 from rankpulse.store.writer import Writer
-from rankpulse.web import pages, signin
+from rankpulse.web import pages, signin, upload
 
 ROUTES = (
     reports,
@@ -48,9 +49,11 @@ ROUTES = (
     exports,
     incidents,
     alerts,
+    uploads,
     health,
     pages,
     signin,
+    upload,
 )
 _OPEN_TO_ALL = Access()
 

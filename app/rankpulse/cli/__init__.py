@@ -8,6 +8,7 @@ import sys
 from rankpulse import __version__
 from rankpulse.cli import (
     alerts,
+    analyze,
     backup,
     demo,
     doctor,
@@ -21,6 +22,8 @@ from rankpulse.cli import (
 )
 from rankpulse.cli.options import Failure
 
+_COMMANDS = (serve, run, analyze, jobs, status, wait, doctor, token, alerts, backup, simulate, demo)
+
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
@@ -28,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"rankpulse {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (serve, run, jobs, status, wait, doctor, token, alerts, backup, simulate, demo):
+    for module in _COMMANDS:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
