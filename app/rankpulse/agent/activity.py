@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any
 
-from rankpulse.agent import phases, procfs, stacks
+from rankpulse.agent import actors, phases, procfs, stacks
 
 # Logging and our own reports move a few kilobytes, which is not work.
 _WORKING_BYTES = 1 << 16
@@ -33,14 +33,22 @@ class Activity:
             main = threading.main_thread()
             self.thread, self._native_thread = main.ident or 0, main.native_id or 0
         stack = stacks.places(frame)
+        between_calls = actors.actor_id and (not stack or actors.phase(stack) == phases.IDLE)
+        if between_calls and (working := actors.working_thread()):
+            self.thread, stack = working, stacks.places(sys._current_frames().get(working))
         if stack != self.stack:
             self.stack, self._worked_at = stack, now
         if named := self._named_phases[-1:]:
             phase: str | None = named[0][0][:100]
         else:
             phase = phases.recognise((file, function) for file, _, function in stack)
+            phase = phase or actors.phase(stack)
         if phase != self._phase:
             self._phase, self._phase_since = phase, now
+
+    @property
+    def idle(self) -> bool:
+        return self._phase == phases.IDLE
 
     def reading(self, now: float, moved_at: float) -> dict[str, Any]:
         reading: dict[str, Any] = {"still": round(now - moved_at, 2)}

@@ -1,4 +1,4 @@
-"""Attaches to an interpreter. It stays idle, with no thread, until the process proves a rank."""
+"""Attaches to an interpreter. It stays idle, with no thread, while the process is no job."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from rankpulse.agent import guard
+from rankpulse.agent import forwarding, guard
 
 if TYPE_CHECKING:
     from rankpulse.agent.identity import Seat
@@ -19,24 +19,43 @@ CLAIM = "RANKPULSE_RANK_PID"
 attached = False
 attached_at = 0.0
 rank: Rank | None = None
+# Reports for a process that may yet prove a launcher or a rank. The server decides what to show.
+standby: Rank | None = None
 named_phases: list[list[str]] = []
+# The id of the last exception to leave a named phase, and that phase.
+interrupted_phase = 0, ""
 _forked = False
 
 
 def attach() -> None:
     global attached, attached_at
-    if attached:
+    forwarding.receive_from_mpirun()
+    if attached or not os.environ.get("RANKPULSE_SERVER"):
         return
     attached, attached_at = True, time.monotonic()
     with guard.harmless():
-        from rankpulse.agent import exits, fault_output, identity, torch_hooks
+        from rankpulse.agent import (
+            exits,
+            fault_output,
+            frameworks,
+            identity,
+            launchers,
+            torch_hooks,
+        )
+        from rankpulse.agent.imports import before_import
 
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_forget_parent)
         fault_output.follow_user_calls()
         exits.follow_child_processes()
+        standing = launchers.standing_in_launch()
         if CLAIM not in os.environ and (seat := identity.seat_from_launcher()):
             take_seat(seat, "starting")
+        elif standing == "command":
+            _stand_by(standing)
+        elif standing == "helper":
+            before_import("torch", lambda: _stand_by("helper"))
+        frameworks.install()
         torch_hooks.install()
 
 
@@ -46,7 +65,10 @@ def take_seat(seat: Seat, stage: str) -> Rank:
     from rankpulse.agent import exits
     from rankpulse.agent.rank import Rank
 
-    os.environ.setdefault(CLAIM, str(os.getpid()))
+    if not seat.drives:
+        os.environ.setdefault(CLAIM, str(os.getpid()))
+    if standby is not None:
+        standby.withdraw()
     if rank is not None and rank.seat != seat:
         rank.end({"code": 0})
         rank = None
@@ -67,9 +89,27 @@ def lone_rank() -> Rank | None:
     return take_seat(identity.lone_seat(), "running")
 
 
+def drive(role: str) -> None:
+    """Report as the "driver" of a job's actors, or as the "controller" that does its work."""
+    from rankpulse.agent import identity
+
+    take_seat(identity.lone_seat(role), "running")
+
+
+def _stand_by(standing: str) -> None:
+    global standby
+    from rankpulse.agent import exits, identity
+    from rankpulse.agent.rank import Rank
+
+    if rank is None and not _forked:
+        standby = Rank(identity.lone_seat(standing), "running", attached_at, named_phases)
+        exits.follow_interpreter()
+
+
 def _forget_parent() -> None:
-    global rank, attached_at, _forked
-    inherited, rank, attached_at, _forked = rank, None, time.monotonic(), True
-    if inherited is not None:
+    global rank, standby, attached_at, _forked
+    inherited, rank, standby = (rank, standby), None, None
+    attached_at, _forked = time.monotonic(), True
+    for each in filter(None, inherited):
         with guard.harmless():
-            inherited.disown()
+            each.disown()

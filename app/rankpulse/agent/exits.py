@@ -48,12 +48,12 @@ def _wrap_process_run(module: Any) -> None:
             try:
                 run()
             except BaseException as error:
-                _end(error)
+                end(error)
                 raise
 
         process.run = run_and_report
         code = bootstrap(process, *args, **kwargs)
-        _end(SystemExit(code))
+        end(SystemExit(code))
         return code
 
     module.BaseProcess._bootstrap = bootstrap_and_report
@@ -65,10 +65,10 @@ def _note_exit_call(code: object = None) -> None:
 
     from rankpulse.agent import stacks
 
-    if boot.rank and threading.current_thread() is threading.main_thread():
+    if (boot.rank or boot.standby) and threading.current_thread() is threading.main_thread():
         how = _describe_exit(code, sys.exc_info()[1])
         if "stack" not in how:
-            how["stack"] = stacks.thread("MainThread", stacks.places(sys._getframe()))
+            how["stack"] = stacks.places(sys._getframe())
         outermost = sys._getframe()
         while outermost.f_back:
             outermost = outermost.f_back
@@ -86,16 +86,16 @@ def _main_thread_ends() -> None:
     trace = getattr(error, "__traceback__", None)
     # Shells and test runners also set `last_value`, for errors that they have handled.
     if trace and trace.tb_frame.f_globals.get("__name__") in ("__main__", "runpy"):
-        _end(error)
+        end(error)
 
 
 def _interpreter_ends() -> None:
     _main_thread_ends()
-    _end(None)
+    end(None)
 
 
-def _end(error: BaseException | None) -> None:
-    if boot.rank is None:
+def end(error: BaseException | None) -> None:
+    if (rank := boot.rank or boot.standby) is None:
         return
     with guard.harmless():
         if error is not None and not isinstance(error, SystemExit):
@@ -108,7 +108,7 @@ def _end(error: BaseException | None) -> None:
             how = _exit_call[1]
         else:  # A bare `raise SystemExit(3)` looks the same, and the witness corrects it.
             how = {"code": 0}
-        boot.rank.end(how)
+        rank.end(how)
 
 
 def _describe_exit(code: object, handling: BaseException | None) -> dict[str, Any]:
@@ -124,18 +124,22 @@ def _describe_exit(code: object, handling: BaseException | None) -> dict[str, An
 def describe_error(error: BaseException) -> dict[str, Any]:
     import traceback
 
-    from rankpulse.agent import phases, stacks
+    from rankpulse.agent import actors, phases, stacks
 
     chain = [error]
     while len(chain) < 4 and (earlier := chain[-1].__cause__ or chain[-1].__context__):
         chain.append(earlier)
-    texts = ["".join(traceback.format_exception_only(each)).strip()[:1000] for each in chain]
+    origins = [actors.origin(each) for each in chain]
+    texts = ["".join(traceback.format_exception_only(each)).strip()[:1000] for _, each in origins]
     stack = stacks.without_agent(
         (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
     )
+    left_by, named = boot.interrupted_phase
+    recognised = phases.recognise((file, function) for file, _, function in stack)
     return {
         "error": "\nwhich followed ".join(texts),
-        "stack": stacks.thread("MainThread", stack),
-        "phase": phases.recognise((file, function) for file, _, function in stack),
+        "stack": stack,
+        "phase": named if left_by in map(id, chain) else recognised or actors.phase(stack),
+        "from_actor": next((actor for actor, _ in origins if actor), None),
     }

@@ -16,6 +16,9 @@ STILL_AFTER = 1.0
 _RECENT = 4
 _RHYTHM_RUNS = 12
 
+# What frameworks call the groups that they create with no description.
+given_names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
 
 class Group:
     def __init__(
@@ -65,6 +68,9 @@ class Group:
     def describe(self) -> dict[str, Any]:
         options = getattr(self._backend(), "options", None)
         timeout = getattr(options, "_timeout", None)
+        process_group = self._process_group()
+        if self._description["description"] == "undefined" and process_group in given_names:
+            self._description["description"] = given_names[process_group][:200]
         return {**self._description, "timeout": timeout.total_seconds() if timeout else None}
 
     def poll(self, statuses: dict[int, Counters], now: float) -> bool:

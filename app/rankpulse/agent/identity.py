@@ -6,23 +6,31 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from rankpulse.agent import procfs
+from rankpulse.agent import actors, addresses, launchers, procfs, submission
 
 _SCOPES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "RANKPULSE_JOB")
-_LOOPBACK = ("localhost", "127.", "::1", "[::1]", "0.0.0.0")
 
 
 class Seat(NamedTuple):
-    rendezvous: str  # The same on every rank of a world, with nothing exchanged.
+    # These two are the same on every rank of a world, with nothing exchanged.
+    address: str
+    scope: str  # Tells apart the jobs that use one address.
     size: int
     rank: int
     worlds_before: int  # How many worlds this process left before.
+    part: str = ""  # For a process with no world: what `boot.drive` or `boot._stand_by` made it.
+
+    @property
+    def drives(self) -> bool:
+        return self.part in ("driver", "controller")
 
 
 def seat_from_launcher() -> Seat | None:
     """The seat that torchrun or a launcher like it gave this process."""
     needed = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    if not all(os.environ.get(name) for name in needed) or _is_launcher():
+    # Kubernetes operators set these on the launcher too, and a Ray worker has no role yet.
+    too_early = launchers.is_launcher() or "RAY_RAYLET_PID" in os.environ
+    if too_early or not all(os.environ.get(name) for name in needed):
         return None
     try:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -35,15 +43,15 @@ def seat_at(init_method: str | None, size: int, rank: int, index: int) -> Seat:
     address = (init_method or "env://").split("?")[0]
     if address == "env://":
         address = f"tcp://{os.environ.get('MASTER_ADDR', 'localhost')}:{os.getenv('MASTER_PORT')}"
-    if address.removeprefix("tcp://").startswith(_LOOPBACK):
-        address += f"@{hostname()}"
-    scope = [os.environ.get(name, "") for name in _SCOPES]
-    scope.append(procfs.read("/var/run/secrets/kubernetes.io/serviceaccount/namespace") or "")
-    return Seat(" ".join([address, *scope, str(size), str(index)]), size, rank, index)
+    scope = [*(os.environ.get(name, "") for name in _SCOPES), submission.kubernetes_namespace()]
+    scope += filter(None, map(os.environ.get, ("PBS_JOBID", "LSB_JOBID")))
+    if "RANKPULSE_HAS_DRIVER" in os.environ:  # Then all hosts know the launch by one name.
+        scope.append(launch())
+    return Seat(address, " ".join([*scope, str(size), str(index)]), size, rank, index)
 
 
-def lone_seat() -> Seat:
-    return Seat(_process_name(os.getpid()), 1, 0, 0)
+def lone_seat(part: str = "") -> Seat:
+    return Seat(_process_name(os.getpid()), part, 1, 0, 0, part)
 
 
 def launch() -> str:
@@ -53,7 +61,7 @@ def launch() -> str:
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and (parent := multiprocessing.parent_process()):
         return _process_name(parent.pid)
-    return _process_name(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid())
+    return _process_name(os.getppid() if launchers.parent_is_launcher() else os.getpid())
 
 
 def describe(seat: Seat) -> dict[str, Any]:
@@ -63,24 +71,25 @@ def describe(seat: Seat) -> dict[str, Any]:
         "job": {
             "name": (os.environ.get("RANKPULSE_JOB") or _script())[:200],
             "launch": digest(launch()),
-            "owner": _owner()[:200],
+            "owner": submission.owner()[:200],
+            "scheduler_id": submission.scheduler_id()[:200],
+            "labels": submission.labels()[0],
         },
         "world": {
-            "rendezvous": digest(seat.rendezvous),
+            "rendezvous": digest(f"{addresses.qualified(seat.address)} {seat.scope}"),
+            "aliases": _aliases(seat),
             "size": seat.size,
             "restarts_job": seat.worlds_before == 0 and "TORCHELASTIC_RUN_ID" in os.environ,
+            "role": seat.part if seat.drives else actors.role(),
+            "standby": None if seat.drives else seat.part or None,
         },
         "rank": seat.rank,
-        "host": hostname(),
+        "host": addresses.hostname(),
         "pid": os.getpid(),
         "wrapper_pid": int(claim) if claim.isdigit() and int(claim) != os.getpid() else None,
+        "wrapper_script": launchers.wrapper_script(),
+        "actor": actors.actor_id,
     }
-
-
-def hostname() -> str:
-    import socket
-
-    return socket.gethostname()
 
 
 def digest(text: str) -> str:
@@ -89,30 +98,20 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
 
-def _owner() -> str:
-    # Not the password database, whose lookups can hang on a cluster's directory service.
-    home = os.path.basename(os.environ.get("HOME", "").rstrip("/"))
-    return os.environ.get("USER") or os.environ.get("LOGNAME") or home
-
-
-def _is_launcher() -> bool:
-    # Kubernetes operators set a rank's variables on the launcher too.
-    launchers = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "rankpulse"}
-    return os.path.basename(_entry_point()) in launchers | {"accelerate", "deepspeed"}
-
-
-def _entry_point() -> str:
-    """The script or module. sys.argv does not name a module until that has been imported."""
-    if sys.argv and sys.argv[0] != "-m":
-        return sys.argv[0]
-    return sys.orig_argv[-len(sys.argv)] if sys.argv else ""
+def _aliases(seat: Seat) -> list[str]:
+    """The rendezvous as ranks on other hosts may spell it."""
+    if os.environ.get("LOCAL_WORLD_SIZE", "1") == str(seat.size):
+        return []
+    on_first_node = seat.rank == 0 or os.environ.get("GROUP_RANK") == "0"
+    spellings = addresses.other_spellings(seat.address, on_first_node)
+    return [digest(f"{address} {seat.scope}") for address in spellings]
 
 
 def _script() -> str:
-    name = os.path.basename(_entry_point())
+    name = os.path.basename(launchers.entry_point())
     return name if name and not name.startswith("-") else "python"
 
 
 def _process_name(pid: int) -> str:
     status = procfs.status(pid)
-    return f"{hostname()} {pid} {status.started if status else ''}"
+    return f"{addresses.hostname()}:{pid}:{status.started if status else ''}:{addresses.boot_id()}"

@@ -16,10 +16,15 @@ def observe(
     *,
     before: Callable[..., object] | None = None,
     after: Callable[..., object] | None = None,
+    failed: Callable[..., object] | None = None,
+    instead_of_result: Callable[..., object] | None = None,
     always: Callable[[], object] | None = None,
     aliases: tuple[str, ...] = (),
 ) -> None:
-    """Call `before(*args)` and `after(result, *args)` around `owner.name`, if it exists."""
+    """Call `before(*args)` and `after(result, *args)` around `owner.name`, if it exists.
+
+    `failed` gets the exception in place of a result. `instead_of_result` may return a wrapper.
+    """
     original = getattr(owner, name, None)
     if original is None:
         return
@@ -32,11 +37,17 @@ def observe(
             _quietly(before, *args, **kwargs)
         try:
             result = original(*args, **kwargs)
+        except BaseException as error:
+            if failed:
+                _quietly(failed, error, *args, **kwargs)
+            raise
         finally:
             if always:
                 _quietly(always)
         if after:
             _quietly(after, result, *args, **kwargs)
+        if instead_of_result:
+            return _quietly(instead_of_result, result, *args, **kwargs) or result
         return result
 
     replace(owner, name, observed, aliases)
@@ -51,8 +62,9 @@ def replace(owner: Any, name: str, function: Any, aliases: tuple[str, ...] = ())
             setattr(module, name, function)
 
 
-def _quietly(callback: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+def _quietly(callback: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     try:
-        callback(*args, **kwargs)
+        return callback(*args, **kwargs)
     except Exception as error:
         guard.swallow(error)
+        return None

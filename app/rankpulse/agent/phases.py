@@ -22,7 +22,14 @@ _RULES = (
 )
 
 
-RECOGNISED = {phase for phase, _, _ in _RULES}
+IDLE = "idle"  # It waits for a driver to give it work.
+RECOGNISED = {IDLE, *(phase for phase, _, _ in _RULES)}
+_taught: dict[tuple[str, str], str] = {}
+
+
+def teach(file: str, function: str, phase: str) -> None:
+    """Add a framework's function to those that are recognised."""
+    _taught[file, function] = phase
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,4 +45,4 @@ def recognise(frames: Iterable[tuple[str, str]]) -> str | None:
 
     The outermost match wins: a dataset that calls `torch.load` is loading data.
     """
-    return next(filter(None, (_phase_of(file, function) for file, function in frames)), None)
+    return next(filter(None, (_taught.get(frame) or _phase_of(*frame) for frame in frames)), None)

@@ -1,7 +1,8 @@
-"""What Linux tells about a process. Everything here is None on other systems."""
+"""What Linux tells about a process. Everything here is None or False on other systems."""
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 
@@ -23,6 +24,15 @@ def status(pid: int, thread: int | None = None) -> Status | None:
     text = read(f"/proc/{pid}/stat" if thread is None else f"/proc/{pid}/task/{thread}/stat")
     fields = text.rpartition(")")[2].split() if text else []
     return Status(fields[0], fields[19], int(fields[49])) if len(fields) >= 50 else None
+
+
+def parent_shares(variable: str) -> bool:
+    """Whether the parent was started with the value that this process has."""
+    try:
+        with open(f"/proc/{os.getppid()}/environ", "rb") as file:
+            return os.fsencode(f"{variable}={os.getenv(variable)}") in file.read().split(b"\0")
+    except OSError:
+        return False
 
 
 def io_bytes() -> int | None:

@@ -43,6 +43,10 @@ def phase(name: str) -> Iterator[None]:
     boot.named_phases.append(entry)
     try:
         yield
+    except BaseException as error:
+        if boot.interrupted_phase[0] != id(error):  # The innermost phase sees it first.
+            boot.interrupted_phase = id(error), entry[0][:100]
+        raise
     finally:
         # By identity: threads and coroutines need not leave in the order they came.
         boot.named_phases[:] = [other for other in boot.named_phases if other is not entry]

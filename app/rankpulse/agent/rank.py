@@ -12,11 +12,15 @@ from collections.abc import Callable
 from typing import Any
 
 from rankpulse.agent import (
+    actors,
     environment,
+    exits,
     fault_output,
+    frameworks,
     guard,
     identity,
     stacks,
+    submission,
     torch_hooks,
     transfers,
 )
@@ -33,6 +37,8 @@ from rankpulse.agent.waiting import WaitingShare
 SAMPLE_SECONDS = 0.125
 EXIT_DEADLINE = 2.0
 _LOCK_DEADLINE = 0.5
+_RAISE_SPACING = 0.25
+_HANDOVER_SECONDS = 1.0
 
 
 class Rank:
@@ -47,6 +53,7 @@ class Rank:
         self._setup: dict[str, Any] = {}
         self._server = os.environ["RANKPULSE_SERVER"].strip()
         self._identity = identity.describe(seat)
+        _, self._label_problems = submission.labels()
         self._outbox = Outbox(self.steps, started_at)
         self._activity = Activity(named_phases)
         self._waiting = WaitingShare()
@@ -55,6 +62,11 @@ class Rank:
         self._device: tuple[str, str | None] | None = None
         self._groups: list[dict[str, Any]] = []
         self._exit: dict[str, Any] | None = None
+        self._raised: tuple[float, dict[str, Any]] | None = None
+        self._raised_reading: dict[str, Any] | None = None
+        self._raised_at = 0.0
+        self._moves = 0
+        self._withdrawn = False
         self._route: Route | None = None
         # Held while torch is read, so that a world is never destroyed in the middle of a read.
         self._torch_lock = threading.Lock()
@@ -101,6 +113,22 @@ class Rank:
                 self._activity.follow_this_thread()
                 self._device = torch_hooks.current_device(optimizer)
 
+    def note_progress(self) -> None:
+        """For work that is neither a step nor a collective."""
+        self._moves += 1
+
+    def note_raised(self, error: BaseException) -> None:
+        """An actor's method has failed. If the driver dies of it, the actor is killed at once."""
+        now = time.monotonic()
+        self._raised = now, exits.describe_error(error)
+        if now - self._raised_at > _RAISE_SPACING:
+            self._wake.set()
+
+    def withdraw(self) -> None:
+        """Stop standing by, without waiting: the process has taken a seat of its own."""
+        self._stage, self._withdrawn, self._exit = "left", True, {"code": 0}
+        self._wake.set()
+
     def end(self, how: dict[str, Any]) -> None:
         """Send the last report, and stop before the interpreter does."""
         if self._exit is None:
@@ -130,12 +158,15 @@ class Rank:
                 with guard.harmless():
                     self._tick(self._route, urgent=woken)
                 self._wake.wait(SAMPLE_SECONDS * jitter.uniform(0.5, 1.5))
+            if self._withdrawn:  # After its successor's first report, or the job would end.
+                time.sleep(_HANDOVER_SECONDS)
             self._say_goodbye(self._route)
 
     def _tick(self, route: Route, urgent: bool) -> None:
         for receipt in route.receipts(self._now):
             urgent |= self._take(receipt)
         self._sample()
+        urgent |= self._raised is not None
         was_still, self._still = self._still, self._now - self._moved_at >= STILL_AFTER
         just_stopped = self._still and not was_still
         # A host's ranks share their slots, so that its witness can relay them together.
@@ -156,8 +187,8 @@ class Rank:
             if collectives := self._collectives:
                 collectives.poll(self._now)
                 self._waiting.sample(self._now, self.steps.boundaries, *collectives.waiting())
-        steps = self.steps.boundaries, self.steps.optimizer_steps
-        progress = self._stage, steps, collectives and collectives.moved_at
+        steps = self.steps.boundaries, self.steps.optimizer_steps, self._moves
+        progress = self._stage, steps, self._activity.idle, collectives and collectives.moved_at
         if progress != self._progress:
             self._progress, self._moved_at = progress, self._now
             if collectives and self.steps.position:
@@ -175,7 +206,8 @@ class Rank:
     def _take(self, receipt: Receipt) -> bool:
         """Return whether the server needs a report at once."""
         if problem := receipt.get("failure") or receipt.get("error"):
-            if self.seat.rank == 0:  # One line for the job, not one for each rank.
+            # One line for the job, not one for each rank, world or launcher.
+            if self.seat.drives or not (self.seat.rank or self.seat.part or actors.actor_id):
                 address = self._server.rpartition("@")[2]
                 guard.warn_once(f"cannot report to {address}: {problem}. Training goes on.")
             self._asked = False
@@ -214,7 +246,10 @@ class Rank:
             "waiting": self._waiting.reading(),
             **self._activity.reading(self._now, self._moved_at),
         }
-        gaps = list(self.steps.problems.values())
+        if raised := self._latest_raised():
+            state["raised_ago"] = round(time.monotonic() - self._raised_at, 2)
+        gaps = [*self._label_problems, *self.steps.problems.values()]
+        gaps += list(frameworks.turned_off.values())
         with guard.harmless(), self._torch_lock:
             if collectives := self._collectives:
                 state |= collectives.reading(self._now, self.steps_are_comparable)
@@ -235,7 +270,8 @@ class Rank:
             }
             state["exit"]["stack_taken"] = "stack" in self._exit
             state["phase"] = self._exit.get("phase") or state.get("phase")
-            threads = [self._exit["stack"]] if "stack" in self._exit else None
+            if "stack" in self._exit:
+                threads = [stacks.thread("MainThread", self._exit["stack"])]
         elif state["still"] >= STILL_AFTER or self._stacks_wanted:
             threads, self._stacks_wanted = stacks.all_threads(self._activity.thread), False
         device, gpu = self._device or ("cpu", None)
@@ -248,5 +284,12 @@ class Rank:
             "witnessed": route.witnessed,
             "groups": self._groups,
             "gaps": gaps[:16],
+            "raised": raised,
         }
         return self._outbox.report(state, identity=about, stacks=threads)
+
+    def _latest_raised(self) -> dict[str, Any] | None:
+        if self._raised:
+            (self._raised_at, how), self._raised = self._raised, None
+            self._raised_reading = how | {"stack": stacks.thread("MainThread", how["stack"])}
+        return self._raised_reading

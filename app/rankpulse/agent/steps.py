@@ -6,11 +6,13 @@ import itertools
 import time
 import weakref
 from collections import deque
+from enum import IntEnum
 from typing import Any
 
 from rankpulse.agent import tensors
 from rankpulse.agent.finiteness import Finiteness, wire_number
 from rankpulse.agent.position import Position
+from rankpulse.agent.upcoming import Upcoming
 
 MAX_BUFFERED = 4096
 MAX_PER_REPORT = 500
@@ -23,6 +25,15 @@ _PASSED_OVER = 32
 Record = tuple[int, dict[str, float]]
 
 
+class Counter(IntEnum):
+    """Who numbers the steps. Frameworks nest, and the outermost knows best."""
+
+    OPTIMIZER = 0
+    ENGINE = 1
+    TRAINER = 2
+    USER = 3
+
+
 class Steps:
     def __init__(self) -> None:
         self.current: int | None = None
@@ -33,12 +44,13 @@ class Steps:
         self.finiteness = Finiteness()
         self.position: Position | None = None
         self.problems: dict[str, str] = {}
+        self.upcoming = Upcoming()
         self._fresh: deque[Record] = deque(maxlen=MAX_BUFFERED)
         self._arriving: deque[tuple[int, str, tensors.Arriving]] = deque(maxlen=_MAX_ARRIVING)
         self._unsent: deque[dict[str, Any]] = deque(maxlen=MAX_BUFFERED)
         self._index = itertools.count()
         self._names = {"step_time"}
-        self._user_counts = False
+        self._counter = Counter.OPTIMIZER
         self._user_gives_norm = False
         self._last: tuple[int, float] | None = None
         self._optimizer: weakref.ref[Any] | None = None
@@ -54,11 +66,25 @@ class Steps:
         if not 0 <= step < _MAX_STEP:
             self.problems["n"] = "Steps are left out: their number is negative or too large."
             return
-        if not self._user_counts:
-            self._user_counts, self._last = True, None
+        if self._counter is not Counter.USER:
+            self.defer_to(Counter.USER)
         if "grad_norm" in metrics:
             self._user_gives_norm = True
         self._finish(step, metrics)
+
+    def defer_to(self, counter: Counter) -> bool:
+        """Return whether `counter` numbers the steps from now on."""
+        if counter > self._counter:
+            self._counter, self._last, self.upcoming = counter, None, Upcoming()
+        return counter == self._counter
+
+    def record_counted(self, step: int, metrics: dict[str, Any]) -> None:
+        """A step that the optimizer or a framework counted, with all that was told of it."""
+        known = {name: value for name, value in metrics.items() if value is not None}
+        metrics = self.upcoming.take() | known
+        if tensors.is_sharded(metrics.get("grad_norm")):
+            del metrics["grad_norm"]
+        self._finish(step, metrics, self.upcoming.samples)
 
     def record_optimizer_step(self, optimizer: Any) -> bool:
         """Return whether it counts: a job with several optimizers is timed by its first."""
@@ -70,12 +96,16 @@ class Steps:
             self._optimizer = weakref.ref(optimizer)
         self._passed_over = 0
         self.optimizer_steps += 1
-        if not self._user_counts:
-            self._finish(self.optimizer_steps, {})
+        if self._counter is Counter.OPTIMIZER:
+            self.record_counted(self.optimizer_steps, {})
         return True
 
     def record_gradient_norm(self, norm: Any) -> None:
-        if not (self._user_gives_norm or tensors.is_sharded(norm) or tensors.capturing()):
+        if self._user_gives_norm or tensors.is_sharded(norm) or tensors.capturing():
+            return
+        if self._counter in (Counter.ENGINE, Counter.TRAINER):  # A resumed job's step is unknown.
+            self.upcoming.metrics["grad_norm"] = norm
+        else:
             self._add((self.current or 0) + 1, {"grad_norm": norm})
 
     def collect_arrived(self) -> None:
@@ -99,12 +129,14 @@ class Steps:
             self._unsent.popleft()
             self.dropped += not stored
 
-    def _finish(self, step: int, metrics: dict[str, Any]) -> None:
+    def _finish(self, step: int, metrics: dict[str, Any], samples: int | None = None) -> None:
         now = time.monotonic()
         if self._last is None or step != self._last[0]:
             if self._last is not None and step > self._last[0]:
                 self.step_time = (now - self._last[1]) / (step - self._last[0])
                 metrics.setdefault("step_time", self.step_time)
+                if samples and self.step_time:
+                    metrics["samples_per_second"] = samples / self.step_time
             self._last = step, now
             self.boundaries += 1
         self.current = step

@@ -30,6 +30,12 @@ def is_sharded(value: Any) -> bool:
     return not all(placement.is_replicate() for placement in getattr(value, "placements", ()))
 
 
+def can_be_added(value: Any) -> bool:
+    """Whether arithmetic on it is harmless: no collective, no lazy graph, no graph capture."""
+    plain = type(value).__name__ == "Tensor" and value.device.type in ("cpu", "cuda", "xpu")
+    return plain and value.numel() == 1 and not capturing()
+
+
 def read(value: Any) -> float | Arriving:
     """Raise ValueError, with the reason, for what cannot be read."""
     kind = getattr(getattr(value, "device", None), "type", None)

@@ -16,6 +16,7 @@ def install() -> None:
     when_imported("torch.distributed.distributed_c10d", _follow_worlds)
     when_imported("torch.optim.optimizer", _follow_optimizers)
     when_imported("torch.nn.utils.clip_grad", _follow_gradient_norms)
+    when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", _follow_sharded_norms)
     when_imported("torch.amp.grad_scaler", _follow_loss_scaling)
     when_imported("torch.distributed.algorithms.join", _follow_uneven_inputs)
     when_imported("torch.cuda.graphs", _follow_graph_capture)
@@ -42,11 +43,16 @@ def _optimizer_stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 
 def _follow_gradient_norms(module: Any) -> None:
-    def clipped(norm: Any, /, *args: Any, **kwargs: Any) -> None:
-        if boot.rank:
-            boot.rank.steps.record_gradient_norm(norm)
+    observe(module, "clip_grad_norm_", after=_clipped, aliases=("torch.nn.utils",))
 
-    observe(module, "clip_grad_norm_", after=clipped, aliases=("torch.nn.utils",))
+
+def _follow_sharded_norms(module: Any) -> None:
+    observe(module.FullyShardedDataParallel, "clip_grad_norm_", after=_clipped)
+
+
+def _clipped(norm: Any, /, *args: Any, **kwargs: Any) -> None:
+    if boot.rank:
+        boot.rank.steps.record_gradient_norm(norm)
 
 
 def _follow_loss_scaling(module: Any) -> None:

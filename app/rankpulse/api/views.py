@@ -11,6 +11,7 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 from rankpulse.api.common import Db, FoundJob, FoundWorld, json_reply, replies
 from rankpulse.diagnosis.readings import MAX_WORLD_SIZE
 from rankpulse.store import incidents, jobs, metrics, views, worlds
+from rankpulse.store.attempts import SET_ASIDE
 from rankpulse.views.trends import Heat
 from rankpulse.views.view import View
 
@@ -26,6 +27,7 @@ class WorldBrief(msgspec.Struct):
     state: str
     heard_at: float
     superseded: bool
+    role: str
 
 
 class JobView(msgspec.Struct):
@@ -58,7 +60,7 @@ class Metrics(msgspec.Struct):
 
 
 def _brief(row: worlds.WorldRow) -> WorldBrief:
-    return WorldBrief(row.id, row.attempt, row.size, row.state, row.heard_at, row.superseded)
+    return WorldBrief(*(getattr(row, name) for name in WorldBrief.__struct_fields__))
 
 
 def _job_view(request: Request, db: Db, job: FoundJob, row: FoundWorld) -> JobView:
@@ -77,7 +79,7 @@ def _job_view(request: Request, db: Db, job: FoundJob, row: FoundWorld) -> JobVi
     return JobView(
         job=job,
         world=_brief(row),
-        worlds=[_brief(each) for each in rows],
+        worlds=[_brief(each) for each in rows if each.attempt != SET_ASIDE],
         failure=failure,
         advisories=[each for each in standing if not each.is_failure],
         earlier=[each for each in recent if each.id not in shown],

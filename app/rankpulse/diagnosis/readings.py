@@ -92,10 +92,19 @@ class Exit(Reading):
     output: Text = ""
     host_oom: bool = False
     stack_taken: bool = False
+    from_actor: Key | None = None  # The Ray actor whose failure this error passes on.
 
     @property
     def clean(self) -> bool:
         return self.code == 0 and self.error is None
+
+
+class Raised(Reading):
+    """The latest exception to leave one of an actor's methods. The actor lives on."""
+
+    error: Text
+    stack: Thread
+    phase: Line | None = None
 
 
 class Finiteness(Reading):
@@ -147,6 +156,7 @@ class State(Reading):
     pipeline_stage: Line = ""
     gpu: Gpu | None = None
     dropped_steps: Count = 0
+    raised_ago: Seconds | None = None
 
 
 class Group(Reading):
@@ -206,6 +216,8 @@ class WorldIdentity(Reading):
     restarts_job: bool = False  # If its launch already has a world, this is a new attempt.
     timeout: Seconds | None = None  # As the user gave it.
     role: Name = ""  # Its part in a job of several worlds, such as "actor".
+    aliases: Annotated[tuple[Key, ...], Meta(max_length=32)] = ()  # Other hosts' `rendezvous`.
+    standby: Literal["command", "helper"] | None = None  # It has no process group, so far.
 
 
 class Identity(Reading):
@@ -215,6 +227,9 @@ class Identity(Reading):
     host: Name
     pid: Count
     wrapper_pid: Count | None = None
+    wrapper_script: Count | None = None  # The pid of a script between it and its launcher.
+    actor: Key | None = None
+    raised: Raised | None = None
     device: Name = "cpu"
     gpu: Line | None = None
     versions: Annotated[dict[Key, Line], Meta(max_length=32)] = {}

@@ -6,11 +6,12 @@ import logging
 import threading
 import time
 
-from rankpulse.diagnosis.engine import Diagnosis, diagnose
+from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.settings import Settings
+from rankpulse.diagnosis.teamwork import diagnose
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.monitor.incidents import reconcile
-from rankpulse.store import incidents, views, worlds
+from rankpulse.store import incidents, teams, views, worlds
 from rankpulse.store.database import Database
 from rankpulse.views import view
 
@@ -45,10 +46,11 @@ class Monitor:
     def check(self, row: worlds.WorldRow, now: float) -> None:
         with self._database.reading() as connection:
             world = worlds.snapshot(connection, row)
+            team = teams.load(connection, row)
             standing = incidents.open_in_world(connection, row.id).get("failure")
         world.standing = standing.verdict if standing else None
         world.settings, world.listening_since = self._settings, self.listening_since
-        found = diagnose(world, now)
+        found = diagnose(world, team, now)
         rest = (
             found.state != "running"
             and now - row.heard_at > self._settings.silence + _SETTLE_SECONDS

@@ -56,9 +56,8 @@ def store(connection: Connection, arrivals: list[Arrival]) -> list[Receipt]:
         bare = identity and msgspec.structs.replace(identity, groups=[])
         if seat is None and bare:
             running_for = max(0, report.clock - (report.started or report.clock))
-            placed = placement.place(
-                connection, report.process, bare, taken_at - running_for, taken_at, listening_since
-            )
+            times = taken_at - running_for, taken_at, listening_since
+            placed = placement.place(connection, report.process, bare, report.state, *times)
             if placed:
                 seat = seats[report.process] = _Seat(*placed, bare.rank)
         if seat is None:

@@ -12,6 +12,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
 metadata = MetaData(
@@ -69,8 +70,17 @@ worlds = Table(
     Column("stacks_asked_at", Double, nullable=False, default=0),
     Column("history", Text, nullable=False),
     Column("role", Text, nullable=False, server_default=""),
+    Column("standby", Boolean, nullable=False, server_default=false()),
     Index(None, "job_id"),
     sqlite_autoincrement=True,
+)
+
+# Other spellings of a world's rendezvous.
+aliases = Table(
+    "aliases",
+    metadata,
+    _parent("world", primary_key=True),
+    Column("rendezvous", Text, primary_key=True, index=True),
 )
 
 ranks = Table(

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, select, update
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.readings import Group, Identity, State, Thread
 from rankpulse.diagnosis.snapshot import History, Rank, World
+from rankpulse.store import teams
 from rankpulse.store.database import document
 from rankpulse.store.schema import groups, jobs, ranks, worlds
 
@@ -30,6 +31,7 @@ class WorldRow(NamedTuple):
     heard_at: float
     history: str
     stacks_asked_at: float
+    role: str
     superseded: bool
 
 
@@ -102,13 +104,15 @@ def save(connection: Connection, row: WorldRow, found: Diagnosis, rest: bool) ->
     attempt = connection.execute(
         select(worlds).join(jobs).where(jobs.c.id == row.job_id, worlds.c.attempt == jobs.c.attempt)
     ).all()
-    leader = max(attempt, key=lambda each: (each.step is not None, each.heard_at))
+    if not attempt:  # Its job has just been merged into another.
+        return
+    leader = teams.pacemaker(attempt)
     connection.execute(
         update(jobs)
         .where(jobs.c.id == row.job_id)
         .values(
             state=min((each.state for each in attempt), key=_PRECEDENCE.index),
-            world_size=max(each.size for each in attempt),
+            world_size=teams.rank_count(attempt),
             step=leader.step,
             step_time=leader.step_time,
             heard_at=max(each.heard_at for each in attempt),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.snapshot import World
+from rankpulse.diagnosis.team import IDLE
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.diagnosis.waits import Waits
 
@@ -15,7 +16,10 @@ def idle_for(world: World) -> float:
         for r in ranks
     ):
         return 0  # Finished with training, or suspended on purpose.
-    return min(rank.still for rank in ranks)
+    if all(rank.state.phase == IDLE for rank in ranks):
+        return 0  # Whoever should call them answers for the pause.
+    # A process that takes no steps has only its stack and its I/O to show.
+    return min(r.state.motionless if r.identity.world.standby else r.still for r in ranks)
 
 
 def find(world: World, waits: Waits, now: float) -> Verdict | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from rankpulse.diagnosis import patience, stop_evidence, wording
+from rankpulse.diagnosis import actor_fates, patience, stop_evidence, wording
 from rankpulse.diagnosis.rules import drift
 from rankpulse.diagnosis.snapshot import Rank, World
+from rankpulse.diagnosis.team import IDLE
 from rankpulse.diagnosis.verdict import Evidence, Kind, Verdict
 from rankpulse.diagnosis.waits import Stop, Waits
 
@@ -32,6 +33,8 @@ _ADVICE = {
     "disk": "Check the storage that {host} uses: `dmesg`, and the state of its network mounts.",
     "silent": "Check that {host} is up and reachable. If it is not, restart the job without it.",
     "ended": "Make every rank run the same collectives: look for an early return or uneven data.",
+    "raised": "Fix that error. The driver hears of it only when it asks for that rank's result.",
+    IDLE: "Call the same method on every rank of this world, and look for an early return in it.",
     "starting": "Find what keeps it from reaching `init_process_group`.",
     "": "Read its stack: it must get past that line and enter the operation that the others await.",
 }
@@ -60,6 +63,9 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
     if decided and (confirmed := drift.confirmed_by_wait(world, waits, stop, now)):
         return confirmed
     evidence = [*wording.stacks(awaited), *stop_evidence.chain(waits, stop)]
+    if awaited and (raised := actor_fates.stands_at_error(awaited[0])):
+        text = f"The last call on rank {awaited[0].number} failed."
+        evidence.insert(0, Evidence(text, raised.error, raised.stack.frames))
     if usual := patience.usual_wait(world, patience.phase_of(awaited)):
         evidence.append(Evidence(f"Such a wait usually takes {wording.duration(usual)}."))
     if decided:
@@ -177,6 +183,11 @@ def _condition(world: World, rank: Rank) -> tuple[Kind, str, str]:
         return kind, state.frozen.why, f"it is {_FREEZES[state.frozen.why]}{place}{during}"
     if state.stage == "left":
         return kind, "ended", f"it has destroyed its process group{place and ', and is' + place}"
+    if raised := actor_fates.stands_at_error(rank):
+        first_line = raised.error.partition("\n")[0]
+        return kind, "raised", f"its last call raised {first_line[:160]}"
+    if state.phase == IDLE:
+        return kind, IDLE, "it is idle, with no call to run"
     if state.activity == "disk":
         return kind, "disk", f"it is {_FREEZES['disk']}{place}"
     cause = "starting" if kind == "init_hang" else state.phase if state.phase in _ADVICE else ""

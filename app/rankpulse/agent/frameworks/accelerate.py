@@ -1,0 +1,27 @@
+"""Accelerate. It has no step number, so its metrics join the optimizer's steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankpulse.agent.frameworks import feed
+from rankpulse.agent.frameworks.hooks import Hook
+from rankpulse.agent.steps import Counter
+
+
+def _backward(loss: Any) -> None:
+    if steps := feed.counted_by(Counter.OPTIMIZER):
+        steps.upcoming.add_loss(loss, is_share=False)
+
+
+def _stepping(self: Any) -> None:
+    if steps := feed.counted_by(Counter.OPTIMIZER):
+        steps.upcoming.metrics["lr"] = feed.learning_rate(self)
+
+
+HOOKS = (
+    Hook("accelerate.accelerator", "Accelerator.backward", before=_backward),
+    Hook("accelerate.optimizer", "AcceleratedOptimizer.step", before=_stepping),
+    Hook("accelerate.accelerator", "Accelerator.save_state", phase="checkpoint save"),
+    Hook("accelerate.accelerator", "Accelerator.load_state", phase="checkpoint load"),
+)

@@ -1,0 +1,41 @@
+"""Lightning, under both of its package names. No callback is added, so checkpoints are the same."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankpulse.agent.frameworks import feed
+from rankpulse.agent.frameworks.hooks import Hook
+from rankpulse.agent.steps import Counter
+
+
+def _batch_begins(self: Any) -> None:
+    if steps := feed.counted_by(Counter.TRAINER):
+        first = next(iter(self.trainer.optimizers), None)
+        steps.upcoming.metrics["lr"] = feed.learning_rate(first)
+        steps.upcoming.after_step = self.trainer.global_step
+
+
+def _batch_done(self: Any, result: Any) -> None:
+    if steps := feed.counted_by(Counter.TRAINER):
+        steps.upcoming.add_loss(result.get("loss"), is_share=True)
+        if self.trainer.global_step != steps.upcoming.after_step:  # Or it only accumulated.
+            steps.record_counted(self.trainer.global_step, {})
+
+
+def _table(package: str) -> tuple[Hook, ...]:
+    loops, trainer = f"{package}.loops", f"{package}.trainer.trainer"
+    return (
+        *(
+            Hook(f"{loops}.optimization.{file}", target, _batch_begins, _batch_done)
+            for file, target in (
+                ("automatic", "_AutomaticOptimization.run"),
+                ("manual", "_ManualOptimization.run"),
+            )
+        ),
+        Hook(f"{loops}.evaluation_loop", "_EvaluationLoop.run", phase="evaluation"),
+        Hook(trainer, "Trainer.save_checkpoint", phase="checkpoint save"),
+    )
+
+
+HOOKS = (*_table("lightning.pytorch"), *_table("pytorch_lightning"))

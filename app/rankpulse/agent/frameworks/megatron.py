@@ -1,0 +1,51 @@
+"""Megatron Core, which names its groups itself, and Megatron-LM's training loop around it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankpulse.agent import boot
+from rankpulse.agent.frameworks import feed
+from rankpulse.agent.frameworks.hooks import Hook
+from rankpulse.agent.steps import Counter
+
+
+def _measured(result: Any) -> None:
+    if boot.rank:
+        boot.rank.steps.record_gradient_norm(result)
+
+
+def _scheduled(self: Any, increment: int) -> None:
+    """The scheduler sets the next step's rate. It jumps ahead when a checkpoint is loaded."""
+    if boot.rank:
+        upcoming = boot.rank.steps.upcoming
+        upcoming.metrics["lr"] = feed.learning_rate(self.optimizer)
+        upcoming.samples = increment if increment < self.num_steps else None
+
+
+def _iteration_begins() -> None:
+    feed.counted_by(Counter.TRAINER)
+
+
+def _iteration_done(loss_dict: Any, learning_rate: Any, iteration: int, grad_norm: Any) -> None:
+    if steps := feed.counted_by(Counter.TRAINER):
+        loss = loss_dict.get("lm loss")  # Only the last pipeline stage has it.
+        steps.record_counted(iteration, {"loss": loss, "lr": learning_rate, "grad_norm": grad_norm})
+
+
+_OPTIMIZER = "megatron.core.optimizer.optimizer"
+_CHECKPOINTS = "megatron.core.dist_checkpointing.serialization"
+HOOKS = (
+    Hook(_OPTIMIZER, "MegatronOptimizer.clip_grad_norm", after=_measured),
+    Hook(_OPTIMIZER, "ChainedOptimizer.get_grad_norm", after=_measured),
+    Hook(
+        "megatron.core.optimizer_param_scheduler",
+        "OptimizerParamScheduler.step",
+        after=_scheduled,
+        uses=("optimizer", "num_steps"),
+    ),
+    Hook(_CHECKPOINTS, "save", phase="checkpoint save"),
+    Hook(_CHECKPOINTS, "load", phase="checkpoint load"),
+    Hook("megatron.training.training", "train_step", before=_iteration_begins),
+    Hook("megatron.training.training", "training_log", before=_iteration_done),
+)

@@ -1,0 +1,49 @@
+"""OpenRLHF: the roles of its actor groups and the stages of its trainer. DeepSpeed gives steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankpulse.agent import actors
+from rankpulse.agent.frameworks import feed
+from rankpulse.agent.frameworks.hooks import Hook
+
+_ROLES = {
+    "PolicyModelActor": "actor",
+    "CriticModelActor": "critic",
+    "ReferenceModelActor": "reference",
+    "RewardModelActor": "reward",
+}
+_LOGGED = (
+    *("policy_loss", "actor_grad_norm", "actor_lr", "critic_loss", "critic_grad_norm"),
+    *("kl", "rollout/reward_mean", "rollout/response_length_mean"),
+)
+
+
+def _actor_created(self: Any) -> None:
+    if role := _ROLES.get(type(self).__name__):
+        actors.add_role(role)
+
+
+def _trainer_created() -> None:
+    feed.take_control()
+
+
+def _logging(global_step: int, logs_dict: dict[str, Any] | None) -> None:
+    feed.controller_step(global_step, logs_dict or {}, _LOGGED)
+
+
+_PPO, _PARTS = "openrlhf.trainer.ppo_trainer", "openrlhf.trainer.ppo_utils"
+_STRATEGY = "openrlhf.utils.deepspeed.deepspeed"
+HOOKS = (
+    Hook("openrlhf.trainer.ray.launcher", "BaseDistributedActor.__init__", before=_actor_created),
+    Hook(_PPO, "BasePPOTrainer.__init__", before=_trainer_created),
+    Hook(_PPO, "BasePPOTrainer.save_logs_and_checkpoints", before=_logging),
+    Hook(f"{_PARTS}.samples_generator", "SamplesGenerator.generate_samples", phase="rollout"),
+    Hook(f"{_PARTS}.experience_maker", "RemoteExperienceMaker.make_experience", phase="experience"),
+    Hook(_PPO, "BasePPOTrainer.ppo_train", phase="update"),
+    Hook(_PPO, "BasePPOTrainer.broadcast_to_vllm", phase="weight sync"),
+    Hook(_STRATEGY, "DeepspeedStrategy.save_model", phase="checkpoint save"),
+    Hook(_STRATEGY, "DeepspeedStrategy.save_ckpt", phase="checkpoint save"),
+    Hook(_STRATEGY, "DeepspeedStrategy.load_ckpt", phase="checkpoint load"),
+)

@@ -1,0 +1,68 @@
+"""Checks a hook point against its framework's source, without importing the framework."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rankpulse.agent.frameworks.hooks import Hook
+
+NO_MODULE = "its module is gone"
+NO_TARGET = "it is no longer defined there"
+NO_FUNCTION = "it is no longer a plain function"
+_NOT_PLAIN = {"staticmethod", "classmethod", "property"}
+
+
+def locate(module: str) -> str | None:
+    top, *rest = module.split(".")
+    spec = importlib.util.find_spec(top)
+    for root in (spec and spec.submodule_search_locations) or ():
+        stem = os.path.join(root, *rest)
+        for path in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
+            if os.path.isfile(path):
+                return path
+    return None
+
+
+def problem(hook: Hook) -> str | None:
+    if (path := locate(hook.module)) is None:
+        return NO_MODULE
+    try:
+        tree = _parsed(path)
+    except (OSError, SyntaxError) as error:
+        return f"its source cannot be read ({error})"
+    node: Any = tree
+    for name in hook.target.split("."):
+        node = next((each for each in reversed(node.body) if _defines(each, name)), None)
+        if node is None:
+            return NO_TARGET
+    if not hook.callbacks:
+        return None
+    if not isinstance(node, ast.FunctionDef) or _NOT_PLAIN & set(_names_in(*node.decorator_list)):
+        return NO_FUNCTION
+    if hook.uses and (gone := sorted(set(hook.uses) - set(_names_in(tree)))):
+        return f"its module no longer has {', '.join(gone)}"
+    parameters = [*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs]
+    return hook.misfit([parameter.arg for parameter in parameters])
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(path: str) -> ast.Module:
+    with open(path, "rb") as file:
+        return ast.parse(file.read())
+
+
+def _defines(node: ast.AST, name: str) -> bool:
+    kinds = ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
+    return isinstance(node, kinds) and node.name == name
+
+
+def _names_in(*trees: ast.AST) -> list[str]:
+    """Every variable, attribute, definition and string."""
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    found = (getattr(node, field, 0) for node in nodes for field in ("id", "attr", "name", "value"))
+    return [name for name in found if isinstance(name, str)]

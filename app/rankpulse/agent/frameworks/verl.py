@@ -1,0 +1,85 @@
+"""verl: the roles of its worker groups, their updates, and the stages of its controller."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from rankpulse.agent import actors, boot, public
+from rankpulse.agent.frameworks import feed
+from rankpulse.agent.frameworks.hooks import Hook
+from rankpulse.agent.steps import Counter
+
+_ROLES = {"ref": "reference"}
+_STAGES = {"gen": "rollout", "testing": "evaluation", "save_checkpoint": "checkpoint save"}
+_LOGGED = (
+    *("actor/pg_loss", "actor/grad_norm", "actor/lr", "actor/entropy"),
+    *("critic/vf_loss", "critic/grad_norm", "critic/lr", "critic/rewards/mean"),
+    *("response_length/mean", "perf/throughput"),
+)
+
+
+def _policy_created(role: str) -> None:
+    for part in str(role).split("_"):
+        if part != "rollout":  # Its servers have worlds of their own.
+            actors.add_role(_ROLES.get(part, part))
+
+
+def _trainer_created(config: Any) -> None:
+    if config.model_type == "value_model":
+        actors.add_role("critic")
+
+
+def _update_begins() -> None:
+    feed.counted_by(Counter.ENGINE)
+
+
+def _updated(self: Any, result: Any) -> None:
+    """Counted here, because verl skips the optimizer's step when the norm is not finite."""
+    if steps := feed.counted_by(Counter.ENGINE):
+        losses, norm = result.get("loss"), result.get("metrics", {}).get("grad_norm")
+        metrics = {"loss": sum(losses) if losses else None, "grad_norm": norm}
+        if "actor" in actors.roles and self.model_config.model_type == "value_model":
+            steps.upcoming.metrics.clear()
+            metrics = {f"critic_{name}": value for name, value in metrics.items()}
+        steps.record_counted((steps.current or 0) + 1, metrics)
+
+
+def _timing(result: AbstractContextManager[Any], name: str) -> AbstractContextManager[Any]:
+    if feed.take_control() and boot.rank:
+        boot.rank.note_progress()
+    return _staged(result, _STAGES.get(name, name))
+
+
+@contextmanager
+def _staged(timer: AbstractContextManager[Any], stage: str) -> Iterator[Any]:
+    with public.phase(stage), timer as entered:
+        yield entered
+
+
+def _logging(data: dict[str, Any], step: int) -> None:
+    feed.controller_step(step, data, _LOGGED)
+
+
+_WORKERS = "verl.workers.engine_workers"
+HOOKS = (
+    Hook(_WORKERS, "ActorRolloutRefWorker.__init__", _policy_created, uses=("actor_rollout_ref",)),
+    Hook(_WORKERS, "TrainingWorker.__init__", before=_trainer_created, uses=("model_type",)),
+    Hook(
+        "verl.workers.engine.base",
+        "BaseEngine.train_batch",
+        before=_update_begins,
+        after=_updated,
+        uses=("metrics", "grad_norm"),
+    ),
+    Hook("verl.utils.tracking", "Tracking.log", before=_logging),
+    # It has one timer for each kind of device.
+    *(
+        Hook(f"verl.utils.profiler.{file}", "marked_timer", instead_of_result=_timing)
+        for file in ("performance", "nvtx_profile", "mstx_profile")
+    ),
+    Hook(_WORKERS, "TrainingWorker.save_checkpoint", phase="checkpoint save"),
+    Hook(_WORKERS, "TrainingWorker.load_checkpoint", phase="checkpoint load"),
+    Hook(_WORKERS, "ActorRolloutRefWorker.update_weights", phase="weight sync"),
+)

@@ -1,0 +1,38 @@
+"""A world's place in a job of several: its role, its driver, and how the others fare."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from rankpulse.diagnosis.snapshot import Rank
+
+DRIVER = "driver"
+# A controller is the actor to which a driver has handed its loop.
+DRIVERS = (DRIVER, "controller")
+IDLE = "idle"  # The phase of a rank that waits to be called.
+
+
+@dataclass
+class Team:
+    role: str = ""
+    number: int | None = None  # The world's id, where its role alone does not tell it apart.
+    drivers: list[Rank] = field(default_factory=list)
+    # These two are known only to drivers.
+    others_work: bool = False
+    others_failed: bool = False
+    set_aside: bool = False
+
+    @property
+    def driver(self) -> Rank | None:
+        return next((rank for rank in self.drivers if rank.identity.world.role == DRIVER), None)
+
+    @property
+    def stage(self) -> str:
+        """What the driver is doing, or was doing when it failed."""
+        for rank in sorted(self.drivers, key=lambda rank: rank is self.driver):
+            phase, raised = rank.state.phase, rank.identity.raised
+            if phase in (None, IDLE) and raised:
+                phase = raised.phase
+            if phase and phase != IDLE:
+                return phase
+        return ""

@@ -1,0 +1,23 @@
+"""Find a world under other spellings of its address, and mark the worlds that only stand by."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0009"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    row_id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+    op.create_table(
+        "aliases",
+        sa.Column("world_id", row_id, nullable=False),
+        sa.Column("rendezvous", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["world_id"], ["worlds.id"], name="fk_aliases_world_id", ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("world_id", "rendezvous", name="pk_aliases"),
+    )
+    op.create_index("ix_aliases_rendezvous", "aliases", ["rendezvous"])
+    standby = sa.Column("standby", sa.Boolean(), nullable=False, server_default=sa.false())
+    op.add_column("worlds", standby)
