@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
 
-from rankpulse.agent import phases
+from rankpulse.agent import phases, stacks
+from rankpulse.agent.stacks import Place
 
 _ACTOR_ID = re.compile(r"actor_id(?:=|: )([0-9a-f]{32})")
-# Where an actor's main thread and its event loop wait for the next call.
-_BETWEEN_CALLS = {("worker.py", "main_loop"), ("selectors.py", "select"), ("threading.py", "run")}
+# The innermost functions of an actor's main thread, asyncio's loop and uvloop between calls.
+_BETWEEN_CALLS = (("<module>", "main_loop"), ("_run_once", "select"), ("_bootstrap_inner", "run"))
+_ROLLOUT = re.compile(r"^_?((do|run|collect)_rollouts?|rollouts?|generate(_\w+)?)$")
 _IN_A_CALL = "actor_method_executor"
 
 actor_id: str | None = None
@@ -29,23 +30,21 @@ def add_role(name: str) -> None:
         roles.append(name)
 
 
-def phase(stack: Sequence[tuple[str, int, str]]) -> str | None:
-    """What Ray shows of a stack: an actor with nothing to do, or a driver that awaits a call."""
-    if not stack:
+def phase(stack: list[Place]) -> str | None:
+    """What Ray shows of a stack: an actor with nothing to do, or the stage of a driver."""
+    if actor_id and tuple(function for _, _, function in stack[-2:]) in _BETWEEN_CALLS:
+        return None if _runs_a_call(stack) else phases.IDLE
+    if not (last_call and stack):
         return None
-    file, _, function = stack[-1]
-    waits = actor_id and (os.path.basename(file), function) in _BETWEEN_CALLS
-    if waits and not _runs_a_call(function for _, _, function in stack):
-        return phases.IDLE
-    return last_call if last_call and "/ray/" in file and function != "main_loop" else None
+    if any(_ROLLOUT.search(function) for _, _, function in stack):
+        return "rollout"
+    return last_call if "/ray/" in stack[-1][0] else None
 
 
 def working_thread() -> int | None:
     """The thread that runs a call. An actor with `max_concurrency` has a pool of them."""
-    from rankpulse.agent import stacks
-
     for thread, frame in sys._current_frames().items():
-        if _runs_a_call(function for _, _, function in stacks.places(frame)):
+        if _runs_a_call(stacks.places(frame)):
             return thread
     return None
 
@@ -61,5 +60,5 @@ def origin(error: BaseException) -> tuple[str | None, BaseException]:
     return named[-1] if named else None, error
 
 
-def _runs_a_call(functions: Iterable[str]) -> bool:
-    return _IN_A_CALL in functions
+def _runs_a_call(stack: list[Place]) -> bool:
+    return any(function == _IN_A_CALL for _, _, function in stack)

@@ -45,7 +45,7 @@ def seat_at(init_method: str | None, size: int, rank: int, index: int) -> Seat:
         address = f"tcp://{os.environ.get('MASTER_ADDR', 'localhost')}:{os.getenv('MASTER_PORT')}"
     scope = [*(os.environ.get(name, "") for name in _SCOPES), submission.kubernetes_namespace()]
     scope += filter(None, map(os.environ.get, ("PBS_JOBID", "LSB_JOBID")))
-    if "RANKPULSE_HAS_DRIVER" in os.environ:  # Then all hosts know the launch by one name.
+    if launchers.HAS_DRIVER in os.environ:  # Then all hosts know the launch by one name.
         scope.append(launch())
     return Seat(address, " ".join([*scope, str(size), str(index)]), size, rank, index)
 
@@ -67,6 +67,7 @@ def launch() -> str:
 def describe(seat: Seat) -> dict[str, Any]:
     """The parts of a report's identity that never change."""
     claim = os.environ.get("RANKPULSE_RANK_PID", "")
+    wrapped = launchers.parent_is_wrapper()
     return {
         "job": {
             "name": (os.environ.get("RANKPULSE_JOB") or _script())[:200],
@@ -87,7 +88,7 @@ def describe(seat: Seat) -> dict[str, Any]:
         "host": addresses.hostname(),
         "pid": os.getpid(),
         "wrapper_pid": int(claim) if claim.isdigit() and int(claim) != os.getpid() else None,
-        "wrapper_script": launchers.wrapper_script(),
+        "wrapper_script": digest(_process_name(os.getppid())) if wrapped else None,
         "actor": actors.actor_id,
     }
 

@@ -9,6 +9,8 @@ from rankpulse.agent import procfs
 
 # Set to the launch by its first Python process, so that descendants know they are helpers.
 INSIDE = "RANKPULSE_INSIDE"
+# Passed on by a Ray driver, so that a process of its job that calls `ray.init` is no second one.
+HAS_DRIVER = "RANKPULSE_HAS_DRIVER"
 
 _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "torchx", "rankpulse"),
@@ -38,9 +40,9 @@ def parent_is_launcher() -> bool:
     return (procfs.read(f"/proc/{os.getppid()}/comm") or "").strip() in _NODE_DAEMONS
 
 
-def wrapper_script() -> int | None:
-    """The pid of a script between the launcher and this process. It may run helpers too."""
-    return os.getppid() if procfs.parent_shares("LOCAL_RANK") else None
+def parent_is_wrapper() -> bool:
+    """Whether a script stands between the launcher and this process. It may run helpers too."""
+    return procfs.parent_shares("LOCAL_RANK")
 
 
 def standing_in_launch() -> str | None:

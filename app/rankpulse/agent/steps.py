@@ -52,6 +52,7 @@ class Steps:
         self._names = {"step_time"}
         self._counter = Counter.OPTIMIZER
         self._user_gives_norm = False
+        self._norm: tuple[int, Any] = 0, None
         self._last: tuple[int, float] | None = None
         self._optimizer: weakref.ref[Any] | None = None
         self._passed_over = 0
@@ -103,6 +104,9 @@ class Steps:
     def record_gradient_norm(self, norm: Any) -> None:
         if self._user_gives_norm or tensors.is_sharded(norm) or tensors.capturing():
             return
+        if self._norm[0] == self.boundaries and self._norm[1] is norm:
+            return  # A framework passes on what torch returned.
+        self._norm = self.boundaries, norm
         if self._counter in (Counter.ENGINE, Counter.TRAINER):  # A resumed job's step is unknown.
             self.upcoming.metrics["grad_norm"] = norm
         else:

@@ -227,7 +227,7 @@ class Identity(Reading):
     host: Name
     pid: Count
     wrapper_pid: Count | None = None
-    wrapper_script: Count | None = None  # The pid of a script between it and its launcher.
+    wrapper_script: Key | None = None  # Names a script between it and its launcher.
     actor: Key | None = None
     raised: Raised | None = None
     device: Name = "cpu"

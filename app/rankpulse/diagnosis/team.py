@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from rankpulse.diagnosis.snapshot import Rank
@@ -18,7 +19,7 @@ class Team:
     number: int | None = None  # The world's id, where its role alone does not tell it apart.
     drivers: list[Rank] = field(default_factory=list)
     # These two are known only to drivers.
-    others_work: bool = False
+    others_idle_for: float = math.inf
     others_failed: bool = False
     set_aside: bool = False
 

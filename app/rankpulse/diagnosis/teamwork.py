@@ -16,7 +16,7 @@ from rankpulse.diagnosis.verdict import Verdict
 
 # Long enough for the world in which a driver's error began to give its own verdict.
 _ORIGIN_SECONDS = 3.0
-_GENERATING = re.compile(r"rollout|generat", re.IGNORECASE)
+_GENERATING = re.compile(r"rollout|generat|sampl", re.IGNORECASE)
 _HEADING = re.compile(
     r"In the (?:driver|controller|.+? world(?: \d+)?)( \(driver's stage: .+?\))?, "
 )
@@ -42,9 +42,10 @@ def diagnose(world: World, team: Team | None, now: float) -> Diagnosis:
             culprits=[],
             advice="The error came from an actor that reports no failure. Read Ray's log of it.",
         )
-    if failure and (
-        _is_expected_pause(failure, judged, team) or _may_be_dismissal(judged, team, now)
-    ):
+    if failure and _is_expected_pause(failure, judged, team):
+        failure = None
+        found.recovered |= world.standing is not None and _is_pause(world.standing)
+    if failure and _may_be_dismissal(judged, team, now):
         failure = None
     return replace(
         found,
@@ -57,12 +58,17 @@ def _failed_by_an_actor(world: World) -> bool:
     return any(rank.state.exit and rank.state.exit.from_actor for rank in world.ranks.values())
 
 
+def _is_pause(failure: Verdict) -> bool:
+    """Nothing moves, and nobody waits."""
+    return failure.kind == "stall" and not (failure.waiting or failure.culprits or failure.group)
+
+
 def _is_expected_pause(failure: Verdict, world: World, team: Team) -> bool:
-    if failure.kind != "stall" or failure.waiting or failure.culprits or failure.group:
+    if not _is_pause(failure):
         return False
     generating = bool(_GENERATING.search(team.stage))
     if team.role in DRIVERS:
-        return generating or team.others_work
+        return generating or team.others_idle_for < world.settings.idle_warning
     # A rank with a phase of its own, such as one forward pass, has no such excuse.
     return generating and all(rank.state.phase in (None, IDLE) for rank in world.alive)
 

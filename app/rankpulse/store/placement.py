@@ -125,9 +125,7 @@ def _gives_way(holder: Identity, state: State, newcomer: Identity) -> bool:
 
 
 def _share_a_script(one: Identity, other: Identity) -> bool:
-    return one.wrapper_script is not None and (
-        (one.host, one.wrapper_script) == (other.host, other.wrapper_script)
-    )
+    return one.wrapper_script is not None and one.wrapper_script == other.wrapper_script
 
 
 def _wraps(outer: Identity, inner: Identity) -> bool:

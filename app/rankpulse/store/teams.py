@@ -38,12 +38,21 @@ def load(connection: Connection, row: Any) -> Team | None:
         # The driver waits for its controller as a controller waits for the rest.
         led = worlds.c.role.not_in([DRIVER, role]), worlds.c.state == "running"
         sampled = connection.execute(firsts.where(*led).limit(_MAX_SAMPLED))
-        team.others_work = any(_decode(each.state, State).phase != IDLE for each in sampled)
+        for state in (_decode(each.state, State) for each in sampled):
+            idle_for = state.still if state.phase == IDLE else 0
+            team.others_idle_for = min(team.others_idle_for, idle_for)
         failure = incidents.c.topic == "failure", incidents.c.severity == "critical"
         elsewhere = incidents.c.job_id == row.job_id, incidents.c.world_id != row.id
         standing = exists().where(*failure, *elsewhere, incidents.c.resolved_at.is_(None))
         team.others_failed = bool(connection.scalar(select(standing)))
     return team
+
+
+def deciding(attempt: Sequence[Any]) -> Sequence[Any]:
+    """The worlds whose states make the job's. A driver that ends well has dealt with the rest."""
+    if any(world.role == DRIVER and world.state == "finished" for world in attempt):
+        return [world for world in attempt if world.state in ("running", "finished")]
+    return attempt
 
 
 def rank_count(attempt: Sequence[Any]) -> int:

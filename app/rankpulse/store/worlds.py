@@ -51,7 +51,10 @@ def of_job(connection: Connection, job_id: int) -> list[WorldRow]:
 
 def current(rows: list[WorldRow]) -> WorldRow:
     """The world to show when none is asked for: the latest attempt's largest, running if any is."""
-    return max(rows, key=lambda row: (row.attempt, row.state == "running", row.size, row.id))
+    # Of worlds with roles, the trainers come first. Without roles, each replaces the one before.
+    return max(
+        rows, key=lambda r: (r.attempt, r.state == "running", r.size, -r.id if r.role else r.id)
+    )
 
 
 def snapshot(connection: Connection, row: WorldRow) -> World:
@@ -111,7 +114,7 @@ def save(connection: Connection, row: WorldRow, found: Diagnosis, rest: bool) ->
         update(jobs)
         .where(jobs.c.id == row.job_id)
         .values(
-            state=min((each.state for each in attempt), key=_PRECEDENCE.index),
+            state=min((each.state for each in teams.deciding(attempt)), key=_PRECEDENCE.index),
             world_size=teams.rank_count(attempt),
             step=leader.step,
             step_time=leader.step_time,

@@ -21,6 +21,7 @@ def _stepping(self: Any) -> None:
 
 HOOKS = (
     Hook("accelerate.accelerator", "Accelerator.backward", before=_backward),
+    Hook("accelerate.accelerator", "Accelerator.clip_grad_norm_", after=feed.gradient_norm),
     Hook("accelerate.optimizer", "AcceleratedOptimizer.step", before=_stepping),
     Hook("accelerate.accelerator", "Accelerator.save_state", phase="checkpoint save"),
     Hook("accelerate.accelerator", "Accelerator.load_state", phase="checkpoint load"),

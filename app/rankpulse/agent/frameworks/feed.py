@@ -19,6 +19,11 @@ def learning_rate(optimizer: Any) -> Any:
     return groups[0].get("lr") if groups else None
 
 
+def gradient_norm(result: Any) -> None:
+    if boot.rank:
+        boot.rank.steps.record_gradient_norm(result)
+
+
 def name_group(process_group: Any, name: str) -> None:
     if hasattr(process_group, "group_name"):  # Not None, nor the mark of a non-member.
         group.given_names.setdefault(process_group, name)

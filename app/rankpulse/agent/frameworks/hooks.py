@@ -65,21 +65,23 @@ def _set(hook: Hook, module: Any) -> None:
     # A wrapper would turn a static method into an ordinary one, and hide a coroutine from Ray.
     if not inspect.isfunction(vars(owner).get(name)) or inspect.iscoroutinefunction(target):
         return _turn_off(hook, source.NO_FUNCTION)
-    parameters = inspect.signature(target).parameters
-    if problem := hook.misfit(list(parameters)):
+    signature = inspect.signature(target).parameters
+    defaults = {name: each.default for name, each in signature.items()}
+    if list(defaults) == ["args", "kwargs"]:  # A decorator hides the real ones.
+        defaults = dict.fromkeys(source.parameters(module.__file__, hook.target))
+    if problem := hook.misfit(list(defaults)):
         return _turn_off(hook, problem)
     listeners = {
-        moment: _listener(hook, callback, parameters, moment)
+        moment: _listener(hook, callback, defaults, moment)
         for moment, callback in hook.callbacks.items()
     }
     return patching.observe(owner, name, **listeners)
 
 
-def _listener(hook: Hook, callback: Callback, parameters: Any, moment: str) -> Any:
+def _listener(hook: Hook, callback: Callback, defaults: dict[str, Any], moment: str) -> Any:
     """Adapt a callback to `patching.observe`, which puts any outcome before the arguments."""
     offset = int(moment != "before")
-    positions = {name: index + offset for index, name in enumerate(parameters)}
-    defaults = {name: each.default for name, each in parameters.items()}
+    positions = {name: index + offset for index, name in enumerate(defaults)}
     wanted = [(name, positions.get(name, 0), defaults.get(name)) for name in _wants(callback)]
     hook_name = hook.name
 

@@ -10,11 +10,6 @@ from rankpulse.agent.frameworks.hooks import Hook
 from rankpulse.agent.steps import Counter
 
 
-def _measured(result: Any) -> None:
-    if boot.rank:
-        boot.rank.steps.record_gradient_norm(result)
-
-
 def _scheduled(self: Any, increment: int) -> None:
     """The scheduler sets the next step's rate. It jumps ahead when a checkpoint is loaded."""
     if boot.rank:
@@ -36,8 +31,8 @@ def _iteration_done(loss_dict: Any, learning_rate: Any, iteration: int, grad_nor
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
 _CHECKPOINTS = "megatron.core.dist_checkpointing.serialization"
 HOOKS = (
-    Hook(_OPTIMIZER, "MegatronOptimizer.clip_grad_norm", after=_measured),
-    Hook(_OPTIMIZER, "ChainedOptimizer.get_grad_norm", after=_measured),
+    Hook(_OPTIMIZER, "MegatronOptimizer.clip_grad_norm", after=feed.gradient_norm),
+    Hook(_OPTIMIZER, "ChainedOptimizer.get_grad_norm", after=feed.gradient_norm),
     Hook(
         "megatron.core.optimizer_param_scheduler",
         "OptimizerParamScheduler.step",

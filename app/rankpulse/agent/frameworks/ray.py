@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from rankpulse.agent import actors, boot, forwarding, launchers
 from rankpulse.agent.frameworks.hooks import Hook
 
-# Passed on by a driver, so that a process of its job that calls `ray.init` is no second one.
-_HAS_DRIVER = "RANKPULSE_HAS_DRIVER"
-_STARTUP = os.path.join("rankpulse", "agent", "startup")
+_AGENT = Path(__file__).parents[1]
 
 
 def _connecting(mode: int, job_config: Any) -> None:
@@ -20,16 +19,14 @@ def _connecting(mode: int, job_config: Any) -> None:
     own = launchers.is_launcher() or launchers.entry_point().startswith(ray.__path__[0] + os.sep)
     if mode != ray.SCRIPT_MODE or own or job_config is None:
         return
-    settings = forwarding.of_this_launch() | {_HAS_DRIVER: "1"}
-    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    startup = next((path for path in paths if path.endswith(_STARTUP)), None)
+    settings = forwarding.of_this_launch() | {launchers.HAS_DRIVER: "1"}
     runtime_env = dict(job_config.runtime_env or {})
     given = dict(runtime_env.get("env_vars") or {})
-    if startup:  # The workers' Python may not have rankpulse installed.
+    if str(_AGENT.parents[1]) not in sys.path:  # Only `rankpulse run` has put it in this Python.
         own_paths = given.get("PYTHONPATH", "${PYTHONPATH}")
-        given["PYTHONPATH"] = os.pathsep.join([startup, own_paths])
+        given["PYTHONPATH"] = os.pathsep.join([str(_AGENT / "startup"), own_paths])
     job_config.set_runtime_env(runtime_env | {"env_vars": settings | given})
-    if _HAS_DRIVER not in os.environ and boot.CLAIM not in os.environ:
+    if launchers.HAS_DRIVER not in os.environ and boot.CLAIM not in os.environ:
         boot.drive("driver")
 
 
@@ -46,10 +43,10 @@ def _calling(method_name: str) -> None:
             actors.last_call = method_name[:100]
 
 
-def _becoming_actor(result: type) -> None:
-    # Any process loads an actor's class when it is handed that actor.
-    if actors.actor_id is None and (own := sys.modules["ray"].get_runtime_context().get_actor_id()):
-        actors.actor_id, actors.class_name = own, result.__name__
+def _loaded_class(self: Any, result: type) -> None:
+    """An actor loads its own class first. Any process loads those of the actors it is handed."""
+    if actors.actor_id is None and not (own := self._worker.actor_id).is_nil():
+        actors.actor_id, actors.class_name = own.hex(), result.__name__
 
 
 def _raising(cause: BaseException) -> None:
@@ -70,8 +67,8 @@ HOOKS = (
     Hook(
         "ray._private.function_manager",
         "FunctionActorManager.load_actor_class",
-        after=_becoming_actor,
-        uses=("actor_method_executor",),
+        after=_loaded_class,
+        uses=("actor_method_executor", "_worker"),
     ),
     Hook("ray.exceptions", "RayTaskError.__init__", before=_raising, uses=("cause", "_actor_id")),
 )

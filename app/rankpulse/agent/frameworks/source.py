@@ -35,22 +35,32 @@ def problem(hook: Hook) -> str | None:
         tree = _parsed(path)
     except (OSError, SyntaxError) as error:
         return f"its source cannot be read ({error})"
-    node: Any = tree
-    for name in hook.target.split("."):
-        node = next((each for each in reversed(node.body) if _defines(each, name)), None)
-        if node is None:
-            return NO_TARGET
+    if (node := _definition(tree, hook.target)) is None:
+        return NO_TARGET
     if not hook.callbacks:
         return None
     if not isinstance(node, ast.FunctionDef) or _NOT_PLAIN & set(_names_in(*node.decorator_list)):
         return NO_FUNCTION
     if hook.uses and (gone := sorted(set(hook.uses) - set(_names_in(tree)))):
         return f"its module no longer has {', '.join(gone)}"
-    parameters = [*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs]
-    return hook.misfit([parameter.arg for parameter in parameters])
+    return hook.misfit(parameters(path, hook.target))
 
 
-@functools.lru_cache(maxsize=4)
+def parameters(path: str, target: str) -> list[str]:
+    """As they are written, whatever decorates the function."""
+    if not isinstance(node := _definition(_parsed(path), target), ast.FunctionDef):
+        return []
+    return [each.arg for each in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)]
+
+
+def _definition(tree: ast.Module, target: str) -> Any:
+    node: Any = tree
+    for name in target.split("."):
+        node = node and next((each for each in reversed(node.body) if _defines(each, name)), None)
+    return node
+
+
+@functools.lru_cache(maxsize=1)
 def _parsed(path: str) -> ast.Module:
     with open(path, "rb") as file:
         return ast.parse(file.read())

@@ -71,7 +71,8 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
     if decided:
         kind, cause, what = _condition(world, awaited[0])
         if len(awaited) > 1:
-            what = f"rank {awaited[0].number}{what.removeprefix('it')}"
+            subject, _, rest = what.partition(" ")
+            what = f"rank {awaited[0].number}" + ("'s " if subject == "its" else " ") + rest
         summary = (
             f"{wording.who(awaited)} {wording.verb(named, 'has', 'have')} not "
             f"{_missed(stop)} for {wording.duration(longest)}: {what}"
