@@ -66,6 +66,9 @@ class Processes:
     def logs(self):
         return "\n".join(process.log.read_text(errors="replace") for process in self._started)
 
+    def any_failed(self):
+        return any(process.poll() for process in self._started)
+
     def end_all(self):
         for process in self._started:
             process.kill()

@@ -1,0 +1,102 @@
+"""What happens when a framework changes. `tests/frameworks` runs the hooks on the real ones."""
+
+import ast
+import sys
+
+import pytest
+
+from tests.support.processes import wait_for
+
+ACCELERATOR = """
+class Accelerator:
+    {backward}
+    def clip_grad_norm_(self): pass
+    def save_state(self): pass
+    def load_state(self): pass
+"""
+BACKWARD = "def backward(self, loss): return loss"
+OPTIMIZER = "class AcceleratedOptimizer:\n    def step(self): return 'stepped'"
+CHANGES = {
+    "it has no parameter loss": "def backward(self, value): return value",
+    "it is no longer defined there": "def backprop(self, loss): return loss",
+    "it is no longer a plain function": "@staticmethod\n    def backward(loss): return loss",
+}
+
+
+@pytest.fixture
+def install(processes):
+    def write(backward=BACKWARD, optimizer=OPTIMIZER):
+        package = processes.folder / "accelerate"
+        package.mkdir()
+        (package / "__init__.py").write_text("from accelerate.accelerator import Accelerator")
+        (package / "accelerator.py").write_text(ACCELERATOR.format(backward=backward))
+        if optimizer:
+            (package / "optimizer.py").write_text(optimizer)
+
+    return write
+
+
+def checked(processes):
+    code = "import sys; from rankpulse.agent import frameworks; print(frameworks.check())"
+    process = processes.start(
+        [sys.executable, "-c", f"{code}; assert 'accelerate' not in sys.modules"]
+    )
+    assert process.wait(30) == 0, process.log.read_text()
+    return {name: moved for name, _, moved in ast.literal_eval(process.log.read_text())}
+
+
+def gaps(server):
+    server.wait_for_state("finished")
+    return wait_for(lambda: (server.get("jobs/1/view")["view"] or {}).get("gaps"), "the gaps")
+
+
+@pytest.mark.parametrize("reason", CHANGES)
+def test_a_hook_whose_target_has_moved_is_off_and_listed(
+    processes, server, start_rank, install, reason
+):
+    install(CHANGES[reason])
+    code = """
+    from accelerate import Accelerator
+    each = Accelerator()
+    assert (getattr(each, "backward", None) or each.backprop)(5) == 5
+    """
+    assert start_rank(server.url, code).wait(30) == 0
+
+    name = "accelerate.accelerator.Accelerator.backward"
+    assert gaps(server) == [f"The hook on {name} is off: {reason}."]
+    assert checked(processes)["accelerate"] == [f"{name}: {reason}"]
+
+
+def test_a_module_that_is_gone_is_listed(processes, server, start_rank, install):
+    install(optimizer=None)
+    assert start_rank(server.url, "import accelerate").wait(30) == 0
+
+    assert "AcceleratedOptimizer.step is off: its module is gone" in gaps(server)[0]
+    assert len(checked(processes)["accelerate"]) == 1
+
+
+def test_a_hook_that_fails_turns_itself_off_and_costs_the_job_nothing(server, start_rank, install):
+    install()
+    code = """
+    from accelerate.optimizer import AcceleratedOptimizer
+    optimizer = AcceleratedOptimizer()
+    optimizer.param_groups = ["no dictionary"]
+    assert [optimizer.step(), optimizer.step()] == ["stepped"] * 2
+    """
+    rank = start_rank(server.url, code, env={"RANKPULSE_DEBUG": ""})
+
+    assert (rank.wait(30), rank.log.read_text()) == (0, "")
+    assert "AcceleratedOptimizer.step is off: AttributeError" in gaps(server)[0]
+
+
+def test_a_table_is_loaded_only_with_its_framework(server, start_rank, install):
+    install()
+    code = """
+    tables = lambda: {n.rpartition(".")[2] for n in sys.modules if "agent.frameworks." in n}
+    assert not tables()
+    import accelerate
+    assert tables() == {"accelerate", "feed", "hooks", "source"}
+    """
+    rank = start_rank(server.url, code)
+
+    assert rank.wait(30) == 0, rank.log.read_text()
