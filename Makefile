@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-frameworks lint bench
 
 demo: $(VENV)/.server
 	$(BIN)/rankpulse demo
@@ -10,6 +10,9 @@ demo: $(VENV)/.server
 # Most tests spend their time waiting for a job, so three run at once even on two cores.
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
+
+test-frameworks:
+	PYTHON=$(PYTHON) sh tests/frameworks/run.sh $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ from tests.support import postgres
 from tests.support.processes import Processes
 from tests.support.server import Server
 
+collect_ignore = ["frameworks"]  # They have an environment of their own: `make test-frameworks`.
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")

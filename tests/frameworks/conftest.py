@@ -1,0 +1,44 @@
+import secrets
+import shutil
+import socket
+import tempfile
+
+import pytest
+
+from tests.support.server import Server
+
+SETTINGS = {
+    "DS_ACCELERATOR": "cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_network():
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.exit("These tests need a network namespace of their own: `make test-frameworks`.")
+
+
+@pytest.fixture(autouse=True)
+def settings(monkeypatch):
+    for name, value in SETTINGS.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def server(processes):
+    # The default thresholds, but for start-up, when a loaded machine's ranks are far apart.
+    return Server(processes, "--join-warning=100")
+
+
+@pytest.fixture
+def ray_folder(processes):
+    folder = tempfile.mkdtemp(prefix="ray")  # Its sockets need a short path.
+    yield folder
+    processes.end_all()
+    shutil.rmtree(folder, ignore_errors=True)
