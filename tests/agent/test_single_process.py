@@ -85,6 +85,7 @@ def test_helpers_in_a_ranks_wrapper_script_do_not_take_its_seat(server, run):
     server.wait_for_state("finished")
     assert worlds(server) == [(1, "finished")]
     wait_for(lambda: server.job()["step"] == 3, server.jobs)
+    assert server.job()["name"] == "train.py"
 
 
 def test_a_command_that_was_shown_gives_way_to_the_ranks_that_it_starts(processes, server, run):

@@ -11,7 +11,8 @@ if [ "$(cat $venv/.installed 2>/dev/null)" != "$wanted" ]; then
     $install --requirement $here/requirements.txt --editable .
     install="$install --upgrade --no-deps --no-compile --only-binary :all:"
     $install --target $venv/gpu-only --requirement $here/gpu-only.txt
-    $install --target $venv/source-only --requirement $here/source-only.txt --python-version 3.12
+    $install --target $venv/source-only --requirement $here/source-only.txt \
+        --python-version 3.12 --ignore-requires-python
     echo "$wanted" >$venv/.installed
 fi
 

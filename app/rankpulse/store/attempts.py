@@ -46,9 +46,7 @@ def new_world(
     else:
         took_over = not world.standby and _set_aside(connection, job.id)
         if took_over or world.role == DRIVER:  # An actor knows neither the script nor its owner.
-            connection.execute(
-                update(jobs).where(jobs.c.id == job.id).values(_description(identity))
-            )
+            describe(connection, job.id, identity)
         job_id, attempt = job.id, _continue(connection, identity, job)
     created = insert(worlds).values(
         job_id=job_id,
@@ -82,6 +80,11 @@ def join(connection: Connection, identity: Identity, job: Any, host_job_id: int)
             attempt = _continue(connection, identity, job)
             connection.execute(update(worlds).where(*its).values(attempt=attempt))
             _merge(connection, host_job_id, into=job.id)
+
+
+def describe(connection: Connection, job_id: int, identity: Identity) -> None:
+    """Name the job after a process that knows it better than the one that reported first."""
+    connection.execute(update(jobs).where(jobs.c.id == job_id).values(_description(identity)))
 
 
 def _description(identity: Identity) -> dict[str, Any]:

@@ -68,6 +68,8 @@ def place(
         if _gives_way(held_by, msgspec.json.decode(holder.state, type=State), identity):
             handover = update(ranks).values(process=process, clock=-1)
             connection.execute(handover.where(ranks.c.id == holder.id))
+            if identity.rank == 0:
+                attempts.describe(connection, world.job_id, identity)
             return holder.id, world.id
         if state.stage == "starting" and _share_a_script(held_by, identity):
             return None  # A helper beside the rank, unless it goes on to join a world.
@@ -120,7 +122,7 @@ def _alive_until(world: Any, listening_since: float) -> float:
 
 def _gives_way(holder: Identity, state: State, newcomer: Identity) -> bool:
     """Whether the seat's holder only wrapped the newcomer, or ran before it in the same script."""
-    ran_before = state.exit is not None and _share_a_script(holder, newcomer)
+    ran_before = state.exit is not None and state.step is None and _share_a_script(holder, newcomer)
     return state.stage == "starting" and (ran_before or _wraps(holder, newcomer))
 
 
