@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rankpulse.agent import recorders
+from rankpulse.agent import frameworks, recorders
 
 _OLDEST, _NEWEST = (2, 6), (2, 16)
 
@@ -26,6 +26,7 @@ def _findings() -> Iterator[tuple[str, str]]:
     yield supported, f"python: {platform.python_version()}; the agent needs 3.10 or later"
     if sys.platform != "linux":
         yield "warn", "witness: it needs Linux, so deaths and freezes show only as silence"
+    yield from _frameworks()
     try:
         distributed = importlib.import_module("torch.distributed")
     except ImportError as error:
@@ -41,6 +42,14 @@ def _findings() -> Iterator[tuple[str, str]]:
         yield from _recorder(distributed, sys.modules["torch._C._distributed_c10d"])
     else:
         yield "FAIL", "torch: it was built without torch.distributed"
+
+
+def _frameworks() -> Iterator[tuple[str, str]]:
+    for name, version, moved in frameworks.check():
+        if not moved:
+            yield "ok", f"{name}: {version} has every hook point"
+        for problem in moved:
+            yield "warn", f"{name}: in {version} a hook will be off. {problem}"
 
 
 def _recorder(distributed: Any, native: Any) -> Iterator[tuple[str, str]]:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankpulse.alerts.destination import Destination
-from rankpulse.diagnosis.engine import Diagnosis, diagnose
+from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.settings import Settings
+from rankpulse.diagnosis.teamwork import diagnose
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.monitor import alerting, pacing
 from rankpulse.monitor.incidents import draw_evidence, reconcile
-from rankpulse.store import incidents, replicas, views, worlds
+from rankpulse.store import incidents, replicas, teams, views, worlds
 from rankpulse.store.database import Database
 from rankpulse.store.mirror import Mirror
 from rankpulse.views import view
@@ -47,11 +48,12 @@ class Watch:
         post, settings = self._post, pacing.allowing_for(self._post.settings, row.report_interval)
         with post.database.reading() as connection:
             world = self._mirror.snapshot(connection, row)
+            team = teams.load(connection, row)
             standing = incidents.open_in_world(connection, row.id)
         failure = standing.get("failure")
         world.standing = failure.verdict if failure else None
         world.settings, world.listening_since = settings, max(listening_since, row.refused_at)
-        found = diagnose(world, now)
+        found = diagnose(world, team, now)
         if failure and failure.aborted_at and found.state in ("cancelled", "finished"):
             found.state = "failed"
         rest = found.state != "running" and now - row.heard_at > settings.silence + _SETTLE_SECONDS

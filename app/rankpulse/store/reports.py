@@ -81,7 +81,7 @@ def store(connection: Connection, arrivals: list[Arrival]) -> Stored:
     orders = {o.world_id: o for o in _orders(bulk.gather(connection, _ORDERS, "int8", world_ids))}
     changes = _Changes(connection, 1 + max((o.revision for o in orders.values()), default=0))
     stored = Stored([], [])
-    for report, taken_at, _ in arrivals:
+    for report, _, _ in arrivals:
         wants = []
         if (seat := seated.get(report.process)) is None:
             wants = [] if report.identity else ["identity"]
@@ -92,9 +92,12 @@ def store(connection: Connection, arrivals: list[Arrival]) -> Stored:
                 wants.append("operations")
             if seat.stacks_at < world.stacks_asked_at and report.stacks is None:
                 wants.append("stacks")
-            changes.add(seat, report, taken_at)
             stored.orders.append(world)
         stored.receipts.append(Receipt(report.process, report.clock, wants))
+    # In the order sent, or a new rank's introduction could be passed over as late.
+    for report, taken_at, _ in sorted(arrivals, key=lambda arrival: arrival.report.clock):
+        if seat := seated.get(report.process):
+            changes.add(seat, report, taken_at)
     changes.write()
     return stored
 

@@ -83,8 +83,17 @@ worlds = Table(
     Column("metric_names", Text, nullable=False, server_default="[]"),
     Column("history", Text, nullable=False),
     Column("role", Text, nullable=False, server_default=""),
+    Column("standby", Boolean, nullable=False, server_default=false()),
     Index(None, "job_id"),
     sqlite_autoincrement=True,
+)
+
+# Other spellings of a world's rendezvous.
+aliases = Table(
+    "aliases",
+    metadata,
+    _parent("world", primary_key=True),
+    Column("rendezvous", Text, primary_key=True, index=True),
 )
 
 ranks = Table(

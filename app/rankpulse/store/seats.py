@@ -53,16 +53,18 @@ _seats = msgspec.json.Decoder(list[Seat]).decode
 
 def of(connection: Connection, arrivals: list[Arrival]) -> dict[str, Seat]:
     seats = _find(connection, list({arrival.report.process for arrival in arrivals}))
-    new = {
-        each.report.process: (each, msgspec.structs.replace(each.report.identity, groups=[]))
-        for each in reversed(arrivals)
-        if each.report.identity and each.report.process not in seats
-    }
+    new: dict[str, tuple[Arrival, Identity]] = {}
+    for arrival in arrivals:
+        report = arrival.report
+        if report.identity and report.process not in seats:
+            earlier = new.get(report.process)
+            if earlier is None or earlier[0].report.clock < report.clock:
+                new[report.process] = arrival, msgspec.structs.replace(report.identity, groups=[])
     if not new:
         return seats
     # Thousands of ranks arrive together. Those of one launch and world follow the first of them.
     parties: dict[bytes, list[tuple[Arrival, Identity]]] = {}
-    for arrival, identity in reversed(new.values()):
+    for arrival, identity in new.values():
         party = msgspec.json.encode((identity.job, identity.world))
         parties.setdefault(party, []).append((arrival, identity))
     for leader, *followers in parties.values():
@@ -81,7 +83,8 @@ def of(connection: Connection, arrivals: list[Arrival]) -> dict[str, Seat]:
 
 def _place(connection: Connection, arrival: Arrival, identity: Identity) -> int | None:
     times = arrival.started_at, arrival.taken_at, arrival.listening_since
-    placed = placement.place(connection, arrival.report.process, identity, *times)
+    report = arrival.report
+    placed = placement.place(connection, report.process, identity, report.state, *times)
     return placed and placed[1]
 
 

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, select, update
 
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.readings import State
-from rankpulse.store import bulk
+from rankpulse.store import bulk, teams
 from rankpulse.store.database import document
 from rankpulse.store.schema import jobs, worlds
 
@@ -29,6 +29,7 @@ class WorldRow(NamedTuple):
     revision: int
     report_interval: float
     refused_at: float
+    role: str
     superseded: bool
 
 
@@ -54,6 +55,8 @@ _SAVE = (
     update(worlds)
     # The history tells whether another replica has saved a diagnosis since we read ours.
     .where(worlds.c.id == bindparam("world"), worlds.c.history == bindparam("earlier"))
+    # Its job may also have been merged into another, or the world set aside.
+    .where(worlds.c.job_id == bindparam("job"), worlds.c.attempt == bindparam("in_attempt"))
     .values(watched=worlds.c.revision > bindparam("rest_at"))
 )
 _ATTEMPT = (
@@ -97,7 +100,10 @@ def note_refusals(connection: Connection, refused_at: dict[int, float]) -> None:
 
 def current(rows: list[WorldRow]) -> WorldRow:
     """The world to show when none is asked for: the latest attempt's largest, running if any is."""
-    return max(rows, key=lambda row: (row.attempt, row.state == "running", row.size, row.id))
+    # Of worlds with roles, the trainers come first. Without roles, each replaces the one before.
+    return max(
+        rows, key=lambda r: (r.attempt, r.state == "running", r.size, -r.id if r.role else r.id)
+    )
 
 
 def save(
@@ -115,13 +121,15 @@ def save(
         "report_interval": interval,
     }
     keys = {"world": row.id, "earlier": row.history, "rest_at": row.revision if rest else -1}
+    keys |= {"job": row.job_id, "in_attempt": row.attempt}
     if not connection.execute(_SAVE, values | keys).rowcount:
         return False
-    attempt = connection.execute(_ATTEMPT, {"job": row.job_id}).all()
-    leader = max(attempt, key=lambda each: (each.step is not None, each.heard_at))
+    if not (attempt := connection.execute(_ATTEMPT, {"job": row.job_id}).all()):
+        return True
+    leader = teams.pacemaker(attempt)
     summed_up = {
-        "state": min((each.state for each in attempt), key=_PRECEDENCE.index),
-        "world_size": max(each.size for each in attempt),
+        "state": min((each.state for each in teams.deciding(attempt)), key=_PRECEDENCE.index),
+        "world_size": teams.rank_count(attempt),
         "step": leader.step,
         "step_time": leader.step_time,
         "heard_at": max(each.heard_at for each in attempt),

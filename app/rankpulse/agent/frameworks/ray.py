@@ -1,0 +1,74 @@
+"""Ray: the driver reports and passes its settings on, and actors tell of their exceptions."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from rankpulse.agent import actors, boot, forwarding, launchers
+from rankpulse.agent.frameworks.hooks import Hook
+
+_AGENT = Path(__file__).parents[1]
+
+
+def _connecting(mode: int, job_config: Any) -> None:
+    ray = sys.modules["ray"]
+    # Ray's own services and commands connect as drivers too.
+    own = launchers.is_launcher() or launchers.entry_point().startswith(ray.__path__[0] + os.sep)
+    if mode != ray.SCRIPT_MODE or own or job_config is None:
+        return
+    settings = forwarding.of_this_launch() | {launchers.HAS_DRIVER: "1"}
+    runtime_env = dict(job_config.runtime_env or {})
+    given = dict(runtime_env.get("env_vars") or {})
+    if str(_AGENT.parents[1]) not in sys.path:  # Only `rankpulse run` has put it in this Python.
+        own_paths = given.get("PYTHONPATH", "${PYTHONPATH}")
+        given["PYTHONPATH"] = os.pathsep.join([str(_AGENT / "startup"), own_paths])
+    job_config.set_runtime_env(runtime_env | {"env_vars": settings | given})
+    if launchers.HAS_DRIVER not in os.environ and boot.CLAIM not in os.environ:
+        boot.drive("driver")
+
+
+def _disconnecting() -> None:
+    """From here on Ray kills the job's actors, which is no fault of theirs."""
+    if boot.rank and boot.rank.seat.drives:
+        boot.rank.enter_stage("left")
+
+
+def _calling(method_name: str) -> None:
+    if (rank := boot.rank) and rank.seat.drives:
+        rank.note_progress()
+        if not method_name.startswith("__"):
+            actors.last_call = method_name[:100]
+
+
+def _loaded_class(self: Any, result: type) -> None:
+    """An actor loads its own class first. Any process loads those of the actors it is handed."""
+    if actors.actor_id is None and not (own := self._worker.actor_id).is_nil():
+        actors.actor_id, actors.class_name = own.hex(), result.__name__
+
+
+def _raising(cause: BaseException) -> None:
+    # Ray also builds these when it receives an error, and they then have no traceback.
+    if boot.rank and actors.actor_id and getattr(cause, "__traceback__", None):
+        boot.rank.note_raised(cause)
+
+
+HOOKS = (
+    Hook(
+        "ray._private.worker",
+        "connect",
+        before=_connecting,
+        uses=("SCRIPT_MODE", "set_runtime_env"),
+    ),
+    Hook("ray._private.worker", "disconnect", before=_disconnecting, uses=("main_loop",)),
+    Hook("ray.actor", "ActorHandle._actor_method_call", before=_calling),
+    Hook(
+        "ray._private.function_manager",
+        "FunctionActorManager.load_actor_class",
+        after=_loaded_class,
+        uses=("actor_method_executor", "_worker"),
+    ),
+    Hook("ray.exceptions", "RayTaskError.__init__", before=_raising, uses=("cause", "_actor_id")),
+)
