@@ -11,7 +11,6 @@ import asyncio
 import json
 import math
 import random
-
 import sys
 import time
 from collections import Counter, defaultdict

@@ -262,6 +262,13 @@ def test_a_world_that_does_not_form(others, culprits):
     assert gist(snapshot) == ("init_hang", culprits)
 
 
+def test_a_rank_that_could_not_report_during_an_outage_is_not_missing():
+    joining = [rank(0, stage="joining", still=100)]
+
+    assert gist(world(joining, size=2, listening_since=NOW - 5)) == ("init_hang", [])
+    assert gist(world(joining, size=2, listening_since=NOW - 20)) == ("init_hang", [1])
+
+
 def test_a_silence_that_has_ended_is_not_part_of_the_stall_after_it():
     silence = failure(world([rank(0, still=0), rank(1, still=0, age=20)]))
     snapshot = stalled()

@@ -17,7 +17,7 @@ from tests.support.server import Server
 
 # Written out, so that opening a route to more people takes a change here too.
 OPEN = {"GET /healthz", "GET /signin", "POST /signin", "POST /signout"}
-REPORTING = {"POST /api/v1/reports", "POST /api/v1/check-ins"}
+REPORTING = {"POST /api/v1/reports", "POST /api/v1/check-ins", "POST /api/v1/uploads"}
 HTML = {"Accept": "text/html"}
 SAME_SITE = {"Origin": "http://testserver"}
 

@@ -1,8 +1,14 @@
+import asyncio
 import math
+import time
 
+import msgspec
 import pytest
 
 from rankpulse.monitor.pacing import fair_share, next_interval
+from rankpulse.protocol import Report
+from rankpulse.store import replicas, worlds, writer
+from rankpulse.store.reports import Arrival
 from tests.support.processes import wait_for
 from tests.support.reports import post, report
 from tests.support.server import Server
@@ -51,3 +57,67 @@ def test_the_reply_carries_the_interval(processes):
         return post(server.http, report(world={"size": 40})).json()["interval"]
 
     wait_for(lambda: interval() == 4, "a longer interval")
+
+
+@pytest.fixture
+def outages():
+    return []
+
+
+@pytest.fixture
+def ingest(database, outages, monkeypatch):
+    monkeypatch.setattr(writer, "_ACQUAINTED_AFTER", 0)
+    started = writer.Writer(database, outages.append)
+    started.start()
+    yield started
+    started.stop()
+
+
+def send(ingest, *reports):
+    async def submit():
+        arrivals = [Arrival(msgspec.convert(each, Report), time.time(), 0) for each in reports]
+        return await ingest.submit(writer.NEWCOMERS, arrivals, 0)
+
+    return asyncio.run(submit())[1]
+
+
+def alone(run, size=1):
+    return report(run=run, world={"size": size, "rendezvous": run}, identity={"groups": []})
+
+
+def test_a_host_with_two_worlds_keeps_the_shorter_interval(database, ingest):
+    send(ingest, alone("a"), alone("b"))
+    with database.writing() as connection:
+        connection.exec_driver_sql("UPDATE worlds SET report_interval = 2 * id")
+
+    assert send(ingest, alone("a"), alone("b")) == 2
+
+
+@pytest.mark.parametrize(("sender", "excused"), [("b-0", [1, 2]), ("stranger", [4])])
+def test_a_refusal_excuses_only_those_that_it_may_have_silenced(
+    database, ingest, outages, sender, excused
+):
+    send(ingest, alone("a"), alone("b"))
+    send(ingest, alone("whole"), alone("forming", size=2))
+
+    ingest.queued_bytes = 3 * writer.MAX_QUEUED_BYTES
+    with pytest.raises(writer.Overloaded):
+        ingest.admit(sender, 1)
+    send(ingest, alone("whole"))
+
+    with database.reading() as connection:
+        assert [row.id for row in worlds.watched(connection) if row.refused_at] == excused
+    assert outages == []
+
+
+@pytest.mark.parametrize(("ago", "living", "break_ago"), [(1, 1, 100), (3, 1, 0), (9, 0, 4)])
+def test_reports_sent_to_a_replica_that_stopped_are_not_silence(
+    local_database, monkeypatch, ago, living, break_ago
+):
+    with local_database.writing() as connection:
+        monkeypatch.setattr(replicas, "clock", lambda _: 1000 - ago)
+        replicas.beat(connection, "other", 900)
+        monkeypatch.setattr(replicas, "clock", lambda _: 1000)
+        crew = replicas.crew(connection)
+
+    assert (len(crew.living), 1000 - crew.listening_since) == (living, break_ago)

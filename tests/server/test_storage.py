@@ -17,7 +17,7 @@ from rankpulse.server import create_app
 from rankpulse.store import filesystems, retention, summing
 from rankpulse.store.database import Database, migration_config
 from rankpulse.store.retention import Retention
-from rankpulse.store.summaries import Summary
+from rankpulse.store.summaries import EXACT_MEDIAN_OF, Summary
 from tests.support.processes import wait_for
 from tests.support.reports import csv_rows, items, post, report
 from tests.support.server import Server
@@ -100,6 +100,32 @@ def test_a_summary_is_the_same_however_its_values_arrive():
         assert (values[summary.low_rank], values[summary.high_rank]) == (min(finite), max(finite))
         assert summary.median == pytest.approx(statistics.median(finite))
         assert summary.mean == pytest.approx(statistics.mean(finite))
+
+
+@pytest.mark.parametrize("batch", [1, 8, 500, 16_384])
+@pytest.mark.parametrize("order", [sorted, list])
+def test_the_median_of_many_ranks_is_close_and_costs_little_to_keep(batch, order):
+    values = order(random.Random(5).sample(range(16_384), 16_384))
+    summary, so_far = Summary(), []
+    for first in range(0, len(values), batch):
+        part = values[first : first + batch]
+        so_far = summary.add(range(len(part)), part, so_far)
+        assert len(so_far) < 1.2 * EXACT_MEDIAN_OF
+
+    assert summary.median == pytest.approx(8192, abs=0.05 * 16_384)
+
+
+def test_a_new_rank_whose_first_reports_arrive_reordered_is_diagnosed(local_database):
+    stage = Stage(local_database)
+    stage.report([{}, {}], only=0)
+    stage.wait()
+    introduction = report(1, 5.0, world={"rendezvous": "a"})
+    later = {"process": "a-1", "clock": 6.0, "state": {"exit": {"code": 1, "error": "Error"}}}
+
+    stage.store([later, introduction])
+    stage.wait(1)
+
+    assert [each.culprits for each in stage.incidents()] == [[1]]
 
 
 def test_old_steps_keep_their_summary_and_those_near_an_incident_stay_whole(database):

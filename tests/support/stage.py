@@ -8,7 +8,7 @@ from rankpulse.alerts.courier import Courier
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.monitor import Monitor
 from rankpulse.protocol import Report
-from rankpulse.store import alerts, reports, worlds
+from rankpulse.store import alerts, incidents, reports, worlds
 from tests.support.reports import report
 
 STACK = [
@@ -32,6 +32,9 @@ class Stage:
             for rank, state in enumerate(states)
             if only in (None, rank)
         ]
+        self.store(sent)
+
+    def store(self, sent):
         arrivals = [reports.Arrival(msgspec.convert(each, Report), self.now, 0) for each in sent]
         with self.database.writing() as connection:
             reports.store(connection, arrivals)
@@ -65,6 +68,10 @@ class Stage:
     def crash(self, error="ValueError: bad batch", **about):
         self.report([{"exit": {"code": 1, "error": error}}], **about)
         self.wait(1)
+
+    def incidents(self, job=1):
+        with self.database.reading() as connection:
+            return incidents.of_job(connection, job, None, 1000)[::-1]
 
     def alerts(self):
         with self.database.reading() as connection:

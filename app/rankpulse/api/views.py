@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 
 from rankpulse.api.common import Db, FoundJob, FoundWorld, errors, json_reply, replies
 from rankpulse.diagnosis.readings import MAX_WORLD_SIZE
-from rankpulse.store import alerts, incidents, jobs, metrics, summing, views, worlds
+from rankpulse.store import alerts, incidents, jobs, metrics, steps, summing, views, worlds
 from rankpulse.store.attempts import SET_ASIDE
 from rankpulse.store.database import UNAVAILABLE
 from rankpulse.views.trends import Heat
@@ -104,8 +104,9 @@ def _rank_view(db: Db, world: FoundWorld, rank: RankNumber) -> RankView:
 
 def _summed_up(request: Request, world: FoundWorld) -> worlds.WorldRow:
     """Small worlds' latest steps are summed up when someone looks. A large one's may lag."""
-    with suppress(*UNAVAILABLE):  # A full disk can still be read.
-        summing.sum_up(request.app.state.database, world.id, _BLOCKS_ON_DEMAND)
+    if world.size <= _BLOCKS_ON_DEMAND * steps.RANKS_PER_BLOCK:
+        with suppress(*UNAVAILABLE):  # A full disk can still be read.
+            summing.sum_up(request.app.state.database, world.id, _BLOCKS_ON_DEMAND)
     return world
 
 

@@ -11,6 +11,7 @@ from rankpulse.store.database import upsert
 from rankpulse.store.schema import replicas
 
 DEAD_AFTER = 5.0
+_LATE_AFTER = 2.5
 _FORGOTTEN_AFTER = 3600.0
 _ALL = select(replicas).order_by(replicas.c.name)
 
@@ -39,9 +40,11 @@ def leave(connection: Connection, name: str) -> None:
 
 def crew(connection: Connection) -> Crew:
     rows, now = connection.execute(_ALL).all(), clock(connection)
-    dead = [row for row in rows if row.alive_at < now - DEAD_AFTER]
-    breaks = [row.listening_since for row in rows] + [row.alive_at for row in dead]
-    return Crew([row.name for row in rows if row not in dead], max(breaks, default=0))
+    living = [row.name for row in rows if row.alive_at >= now - DEAD_AFTER]
+    # Reports go on being sent to a replica that has stopped, until their senders give up on it.
+    late = [row.alive_at for row in rows if row.alive_at < now - _LATE_AFTER]
+    breaks = [row.listening_since for row in rows] + [min(at + DEAD_AFTER, now) for at in late]
+    return Crew(living, max(breaks, default=0))
 
 
 def clock(connection: Connection) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import msgspec
 # Postgres raises on overflow and underflow, so means stay far from both. Records are exact.
 _LARGEST, _SMALLEST = 1e150, 1e-150
 _OUTLIER_AMONG, _OUTLIER_BY = 4, 0.15
+# Values are kept until a step's last rank reports. After an outage that is hundreds of steps.
+EXACT_MEDIAN_OF = 1024
 
 
 class Summary(msgspec.Struct, gc=False):
@@ -35,7 +38,8 @@ class Summary(msgspec.Struct, gc=False):
     def add(self, ranks: Sequence[int], values: Sequence[Any], earlier: list[float]) -> list[float]:
         """Text stands for a value that is not finite.
 
-        `earlier` holds the finite values so far, if they are still known. Returns them all.
+        `earlier` is what the last call returned, if that is still known: the finite values so far,
+        or an even sample of them.
         """
         if str in set(map(type, values)):
             nan = values.count("NaN")
@@ -47,7 +51,8 @@ class Summary(msgspec.Struct, gc=False):
             ranks, values = zip(*finite, strict=True)
         ordered = sorted(values)
         extremes = [x for x in (self.low, self.high) if x is not None]
-        is_whole = len(earlier := earlier or extremes[: self.finite]) == self.finite
+        before = self.finite
+        earlier = earlier or (extremes[:before] if before <= 2 else [])
         if self.low is None or ordered[0] < self.low:
             self.low_rank = ranks[values.index(ordered[0])]
         if self.high is None or ordered[-1] > self.high:
@@ -60,9 +65,11 @@ class Summary(msgspec.Struct, gc=False):
         self._average(ordered)
         self.band_low = self._band(lows, self.high)
         self.band_high = self._band(highs[::-1], self.low)
-        if not is_whole:
+        if before and not earlier:
             return []
-        ordered = sorted(earlier + ordered) if earlier else ordered
+        stride = _stride(self.finite)
+        kept = _thinned(earlier, stride // _stride(before), before)
+        ordered = sorted(kept + _thinned(ordered, stride, before))
         below, above = ordered[(len(ordered) - 1) // 2], ordered[len(ordered) // 2]
         self.median = below if below == above else below / 2 + above / 2
         return ordered
@@ -81,3 +88,12 @@ class Summary(msgspec.Struct, gc=False):
         first, second = outermost[:2]
         apart = abs(first - second) > max(2 * abs(second - opposite), _OUTLIER_BY * abs(second))
         return second if apart else first
+
+
+def _stride(count: int) -> int:
+    return 1 << (max(count - 1, 0) // EXACT_MEDIAN_OF).bit_length()
+
+
+def _thinned(ordered: list[float], stride: int, seed: int) -> list[float]:
+    """The start varies, or batches shorter than the stride would each give their lowest."""
+    return ordered[zlib.crc32(seed.to_bytes(4, "little")) % stride :: stride]

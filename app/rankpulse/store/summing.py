@@ -23,9 +23,12 @@ _STEPS_PER_QUERY = 5000
 Key = tuple[str, int]  # A metric's name and a step.
 _FIELDS = Summary.__struct_fields__
 _WAITING = (
-    select(step_blocks.c.id, step_blocks.c.records)
+    select(step_blocks.c.id, func.length(step_blocks.c.records))
     .where(step_blocks.c.world_id == bindparam("world"), ~step_blocks.c.summed)
     .order_by(step_blocks.c.id)
+)
+_RECORDS = select(step_blocks.c.records).where(
+    step_blocks.c.id.in_(bindparam("ids", expanding=True))
 )
 _MARK = (
     update(step_blocks)
@@ -121,13 +124,15 @@ def _waiting(
     """Rows' ids, the ranks and values in them, and whether rows were left."""
     ids, size = [], 0
     alike: steps.Records = defaultdict(list)
-    with connection.execute(_WAITING.limit(most_blocks), {"world": world_id}) as found:
-        for number, packed in found:
-            ids.append(number)
-            for names, records in steps.unpack(packed):
-                alike[names] += records
-            if (size := size + len(packed)) > _MOST_BYTES:
-                break
+    for number, length in connection.execute(
+        _WAITING.limit(most_blocks), {"world": world_id}
+    ).all():
+        ids.append(number)
+        if (size := size + length) > _MOST_BYTES:
+            break
+    for packed in connection.scalars(_RECORDS, {"ids": ids}).all() if ids else ():
+        for names, records in steps.unpack(packed):
+            alike[names] += records
     values: dict[Key, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
     for names, records in alike.items():
         records.sort(key=itemgetter(2))

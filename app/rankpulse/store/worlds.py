@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, bindparam, select, update
+from sqlalchemy import Connection, bindparam, func, select, update
 
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.readings import State
 from rankpulse.store import bulk, teams
 from rankpulse.store.database import document
-from rankpulse.store.schema import jobs, worlds
+from rankpulse.store.schema import jobs, ranks, worlds
 
 # Of an attempt's worlds, the first state found here is the job's.
 _PRECEDENCE = ("running", "failed", "lost", "cancelled", "finished")
@@ -96,6 +96,13 @@ def heard_since(connection: Connection, since: float) -> list[int]:
 
 def note_refusals(connection: Connection, refused_at: dict[int, float]) -> None:
     bulk.execute(connection, _REFUSED, "int8 float8", list(refused_at.items()))
+
+
+def note_refused_newcomers(connection: Connection, at: float) -> None:
+    """They may be the ranks that any world still lacks."""
+    seated = select(func.count()).where(ranks.c.world_id == worlds.c.id).scalar_subquery()
+    lacking = worlds.c.watched, worlds.c.state == "running", worlds.c.size > seated
+    connection.execute(update(worlds).where(*lacking).values(refused_at=at))
 
 
 def current(rows: list[WorldRow]) -> WorldRow:

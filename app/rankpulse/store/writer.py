@@ -24,6 +24,7 @@ MAX_WAIT_SECONDS = 2.0
 NEWCOMERS = 0  # The lane of processes whose world is not known yet.
 _BYTES_PER_COMMIT = 1 << 20
 _MAX_SENDERS = 1 << 18
+_ACQUAINTED_AFTER = 60.0  # By then every running process has reported to this server.
 
 Answer = tuple[list[Receipt], float]  # With the interval at which to report.
 
@@ -50,7 +51,9 @@ class Writer:
         self._database, self._note_outage = database, note_outage
         self.stored = self.refused = self.queued_bytes = 0
         self._lanes: dict[int, _Lane] = {}
-        self._lane_of: dict[str, int] = {}
+        # For each process, the worlds in the last request that carried a report of its own.
+        self._worlds_of: dict[str, tuple[int, ...]] = {}
+        self._strangers_until = time.monotonic() + _ACQUAINTED_AFTER
         self._refused_worlds: dict[int, float] = {}
         self._committing_since: float | None = None
         self._changed = threading.Condition()
@@ -68,7 +71,8 @@ class Writer:
 
     def admit(self, sender: str, size: int) -> int:
         """Return the lane of a request whose first report is from the process `sender`."""
-        key, now = self._lane_of.get(sender, NEWCOMERS), time.monotonic()
+        its_worlds, now = self._worlds_of.get(sender, (NEWCOMERS,)), time.monotonic()
+        key = its_worlds[0]
         with self._changed:
             lane = self._lanes.get(key)
             stuck = now - (self._committing_since or now) > MAX_WAIT_SECONDS
@@ -81,10 +85,9 @@ class Writer:
                 return key
             self.refused += 1
             # Those whom we turn away must not be taken for silent.
-            if stuck or key == NEWCOMERS:
+            if stuck or (key == NEWCOMERS and now < self._strangers_until):
                 self._note_outage(time.time())
-            if key != NEWCOMERS:
-                self._refused_worlds[key] = time.time()
+            self._refused_worlds |= dict.fromkeys(its_worlds, time.time())
         raise Overloaded
 
     def submit(self, key: int, arrivals: list[Arrival], size: int) -> asyncio.Future[Answer]:
@@ -124,11 +127,14 @@ class Writer:
             return batch
 
     def _commit(self, batch: list[_Request]) -> list[Answer | Exception]:
-        refused = dict(self._refused_worlds)
+        with self._changed:
+            refused = dict(self._refused_worlds)
         try:
             with self._database.writing() as connection:
                 stored = reports.store(connection, [a for each in batch for a in each.arrivals])
                 worlds.note_refusals(connection, refused)
+                if NEWCOMERS in refused:
+                    worlds.note_refused_newcomers(connection, refused[NEWCOMERS])
         except Exception as error:
             if len(batch) == 1 or isinstance(error, UNAVAILABLE):
                 return [error] * len(batch)
@@ -136,17 +142,18 @@ class Writer:
             return [outcome for request in batch for outcome in self._commit([request])]
         with self._changed:
             self._refused_worlds = dict(self._refused_worlds.items() - refused.items())
-        if len(self._lane_of) > _MAX_SENDERS:
-            self._lane_of = {}
+        if len(self._worlds_of) > _MAX_SENDERS:
+            self._worlds_of, self._strangers_until = {}, time.monotonic() + _ACQUAINTED_AFTER
         answers: list[Answer | Exception] = []
         end = 0
         for request in batch:
             first, end = end, end + len(request.arrivals)
-            orders = [each for each in stored.orders[first:end] if each]
-            if orders:
-                self._lane_of[stored.receipts[first].process] = orders[0].world_id
-            interval = max([each.interval for each in orders], default=1.0)
-            answers.append((stored.receipts[first:end], interval))
+            receipts = stored.receipts[first:end]
+            intervals = {each.world_id: each.interval for each in stored.orders[first:end] if each}
+            if its_worlds := tuple(intervals):
+                self._worlds_of |= dict.fromkeys([each.process for each in receipts], its_worlds)
+            # The shortest, or a small world that shares a host with a large one would seem silent.
+            answers.append((receipts, min(intervals.values(), default=1.0)))
         self.stored += end
         return answers
 

@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from rankpulse.agent import identity, procfs
+from rankpulse.agent import addresses, identity, procfs
 from rankpulse.agent.uplink import Refused
 from rankpulse.client import Client
 from rankpulse.wrapper.relay import KEPT_BYTES, Relay, stand_in_for
@@ -116,7 +116,10 @@ def _end_of(file: int) -> bytes:
 def _offer(text: str) -> None:
     """The output leaves this host only once the server has said that the job failed."""
     client = Client(os.environ["RANKPULSE_SERVER"])
-    about = {"launch": identity.digest(os.environ["RANKPULSE_LAUNCH"]), "host": identity.hostname()}
+    about = {
+        "launch": identity.digest(os.environ["RANKPULSE_LAUNCH"]),
+        "host": addresses.hostname(),
+    }
     deadline = time.monotonic() + _DECIDED_WITHIN
     with suppress(Refused):
         while (answer := client.post("/api/v1/check-ins", **about).get("output")) == "undecided":

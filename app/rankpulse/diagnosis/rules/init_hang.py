@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankpulse.diagnosis import patience, wording
-from rankpulse.diagnosis.snapshot import Rank, World
+from rankpulse.diagnosis.snapshot import RETURN_SECONDS, Rank, World
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.diagnosis.waits import Waits
 
@@ -51,6 +51,10 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
         )
         problem = f"{wording.who(late)} {has} not joined: rank {late[0].number} {doing}"
         advice = "Read its stack to see what keeps it from calling `init_process_group`."
+    elif unheard and now - world.listening_since < RETURN_SECONDS:
+        culprits = []
+        problem = "some ranks have yet to report, but the server has only just begun to listen"
+        advice = "Wait a few seconds: after an outage, agents come back one by one."
     elif unheard:
         problem = f"{wording.ranks(unheard)} {has} neither joined nor reported"
         advice = (
