@@ -3,6 +3,7 @@ import pickle
 import pytest
 
 from rankpulse.postmortem import analysis as analysing
+from rankpulse.postmortem import dumps
 from rankpulse.postmortem.inputs import BadInput
 from tests.postmortem.cases import CASES, analyzed, blamed, gist
 from tests.postmortem.recorder import Recorder
@@ -75,10 +76,11 @@ def test_groups_entered_in_another_order_are_a_desync(tmp_path):
     assert gist(analyzed(written(tmp_path, ranks))) == ("desync", [1])
 
 
-def test_a_copied_json_dump_is_still_a_dump(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_copied_json_dump_is_still_a_dump(tmp_path, encoding):
     dump = written(tmp_path, stalled(), as_json=True) / "nccl_trace_rank_4"
     text = dump.read_text()
-    dump.rename(tmp_path / "4.JSON").write_text(f"\ufeff```json\n{text}\n```")
+    dump.rename(tmp_path / "4.JSON").write_text(f"\ufeff```json\n{text}\n```", encoding)
 
     assert gist(analyzed(tmp_path)) == ("stall", [4])
 
@@ -169,3 +171,45 @@ def test_plain_data_that_exhausts_the_loader_costs_only_that_dump(tmp_path, monk
 
     assert gist(analysis) == ("stall", [4])
     assert "nccl_trace_rank_0" in analysis.notes[0]
+
+
+@pytest.mark.parametrize("path", ["rank{}/trace.pkl", "logs/node_rank1_trace_{}"])
+def test_a_dumps_path_gives_its_rank(tmp_path, path):
+    for rank in stalled():
+        (moved := tmp_path / path.format(rank.rank)).parent.mkdir(exist_ok=True)
+        rank.write(tmp_path).rename(moved)
+
+    assert gist(analyzed(tmp_path)) == ("stall", [4])
+
+
+def test_a_log_that_prints_json_is_no_dump(tmp_path):
+    (tmp_path / "job.log").write_text('cache: {"entries": 3}\n' + CASES["one-rank-behind"].log)
+
+    assert gist(analyzed(tmp_path)) == ("stall", [2])
+
+
+def test_a_dump_left_from_days_before_is_not_used(tmp_path):
+    ranks = stalled()
+    for entry in ranks[4].entries:
+        entry["time_created_ns"] -= 3 * 86400 * 10**9
+
+    analysis = analyzed(written(tmp_path, ranks))
+
+    assert gist(analysis) == ("timeout", [])
+    assert "What rank 4 dumped is from an earlier run" in analysis.notes[0]
+
+
+def test_dumps_that_the_log_has_left_behind_are_not_used(tmp_path):
+    ranks = [Recorder(n, {"0": range(4)}).issue(times=9) for n in range(4)]
+    for rank in ranks[:3]:
+        rank.issue(done=False)
+    (tmp_path / "job.log").write_text(CASES["one-rank-behind"].log)
+
+    assert gist(analyzed(written(tmp_path, ranks))) == ("stall", [2])
+
+
+def test_the_size_of_a_dump_is_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr(dumps, "MAX_DUMP_BYTES", 1000)
+
+    with pytest.raises(BadInput, match="is larger than"):
+        analyzed(written(tmp_path, stalled()))

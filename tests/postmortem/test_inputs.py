@@ -106,3 +106,23 @@ def test_a_runs_folder_may_hold_other_things(tmp_path):
 
     assert gist(analysis) == ("stall", [2])
     assert analysis.notes == [f"{tmp_path.name}/core is neither text nor a dump, and is not used."]
+
+
+def test_a_zips_unreadable_member_is_named_and_the_rest_are_used(tmp_path):
+    packed = bytearray(zipped(LOG, ["a.log", "b.log"]))
+    packed[packed.index(b"PK\x01\x02") + 10] = 9  # Deflate64, as Windows packs large files.
+
+    analysis = analyzed_log(tmp_path, bytes(packed), "logs.zip")
+
+    assert gist(analysis) == ("stall", [2])
+    assert analysis.notes[0].startswith("logs.zip/a.log cannot be read")
+
+
+def test_installed_packages_in_an_archive_are_not_logs(tmp_path):
+    with pytest.raises(BadInput, match="only checkpoints and code"):
+        analyzed_log(tmp_path, zipped(LOG, ["run/env/lib/site-packages/notes.txt"]))
+
+
+def test_the_size_of_a_tars_header_is_limited(tmp_path):
+    with pytest.raises(BadInput, match="a header is too large"):
+        analyzed_log(tmp_path, tarred(LOG, name="a" * (2 << 20)))

@@ -5,8 +5,10 @@ import textwrap
 
 import pytest
 
-from rankpulse.postmortem import excerpts, report
+from rankpulse.postmortem import analysis as analysing
+from rankpulse.postmortem import attempts, excerpts, report
 from rankpulse.postmortem.formats import FORMATS
+from rankpulse.postmortem.inputs import BadInput
 from tests.postmortem.cases import CASES, analyzed, analyzed_log, blamed, gist
 
 STALL = CASES["one-rank-behind"]
@@ -80,7 +82,14 @@ def test_a_messy_log_gets_the_same_verdict(tmp_path, mess):
 
 
 @pytest.mark.parametrize(
-    "prefix", ["{}: ", "[1,{}]<stderr>:", "[default{}]:", "(Trainer pid=7{}, ip=198.51.100.4) "]
+    "prefix",
+    [
+        "{}: ",
+        "[1,{}]<stderr>:",
+        "[prterun-gpu-07-310@1,{}]<stderr>: ",
+        "[default{}]:",
+        "(Trainer pid=7{}, ip=198.51.100.4) ",
+    ],
 )
 def test_a_processs_prefix_gives_its_rank_to_lines_that_have_none(tmp_path, prefix):
     said = [
@@ -152,3 +161,80 @@ def test_a_flood_of_errors_keeps_its_start_and_its_end_and_says_so(tmp_path, mon
 
     assert [verdict.kind for verdict in analysis.verdicts] == ["stall", "nonfinite"]
     assert "only its first and last" in analysis.notes[0]
+
+
+def analyzed_logs(folder, logs):
+    for name, log in logs.items():
+        (folder / name).write_text(log)
+    return analyzed(folder)
+
+
+@pytest.mark.parametrize(
+    ("eve", "day"), [("630", "701"), ("228", "301"), ("229", "301"), ("1231", "101")]
+)
+def test_a_timeout_after_midnight_follows_the_crash_before_it(tmp_path, eve, day):
+    crash, timeout = CASES["long-timeout"].log.replace("36000", "600").splitlines()
+    logs = {
+        "a.log": timeout.replace("E304 11:40", f"E{day} 00:05"),
+        "b.log": crash.replace("E304 01:40", f"E{eve} 23:55"),
+    }
+
+    (verdict,) = analyzed_logs(tmp_path, logs).verdicts
+
+    assert (verdict.kind, verdict.culprits) == ("crash", [3])
+
+
+@pytest.mark.parametrize(
+    ("name", "old"),
+    [
+        ("slurm-99.out", "[rank3]: KeyError: 'labels'"),
+        ("old.log", CASES["long-timeout"].log.replace("E304", "E220")),
+    ],
+    ids=["by its number", "by its date"],
+)
+def test_an_earlier_jobs_log_in_the_folder_is_judged_apart(tmp_path, name, old):
+    analysis = analyzed_logs(tmp_path, {name: old, "slurm-100.out": STALL.log})
+
+    assert [(each.kind, each.culprits) for each in analysis.verdicts] == [
+        ("stall", [2]),
+        ("crash", [3]),
+    ]
+
+
+@pytest.mark.parametrize("pid", [405, 88405], ids=["on the host", "in a container"])
+def test_the_kernels_own_log_explains_a_killed_rank(tmp_path, pid):
+    log, _, kernel = CASES["kernel-oom-kill"].log.rstrip().rpartition("\n")
+    logs = {"job.log": log, "dmesg": kernel.replace("405", str(pid))}
+
+    assert gist(analyzed_logs(tmp_path, logs)) == ("oom", [13])
+
+
+def test_the_kernels_kill_of_some_other_process_does_not_hide_a_stall(tmp_path):
+    logs = {"job.log": STALL.log, "dmesg": "[12.5] Out of memory: Killed process 77 (java)"}
+
+    assert gist(analyzed_logs(tmp_path, logs)) == ("stall", [2])
+
+
+def test_ranks_that_the_files_do_not_show_are_set_apart_from_the_culprit(tmp_path):
+    log = f"using world size: 8\n{STALL.log}"
+
+    text = report.as_text(analyzed_log(tmp_path, log), width=10_000)
+
+    assert "Culprit: rank 2\n" in text
+    assert "do not show where ranks 4-7 stood" in text
+
+
+def test_only_the_last_attempts_are_judged(tmp_path):
+    restart = "[rank{}]: KeyError: 'labels'\n3/30 attempts left; will restart worker group\n"
+    count = attempts.MAX_ATTEMPTS + 2
+
+    analysis = analyzed_log(tmp_path, "".join(map(restart.format, range(count))))
+
+    assert blamed(analysis) == set(range(2, count))
+
+
+def test_the_errors_of_all_logs_together_are_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr(analysing, "MAX_FACTS", 3)
+
+    with pytest.raises(BadInput, match="more than 3 errors"):
+        analyzed_log(tmp_path, STALL.log)

@@ -48,13 +48,23 @@ def test_bad_uploads_are_refused_with_the_reason(client, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_PARTS", 2)
     form = {"content-type": "multipart/form-data; boundary=b"}
 
-    assert refusal(content=b"") == "422 there is no log or dump to read."
+    assert refusal(content=b"").startswith("422 there is no log or dump to read. The files are")
     assert refusal(content=iter([b"a" * 600] * 2)).startswith("413 an upload may have")
     assert refusal(files={"files": b"a" * 1001}).startswith("413 an upload may have")
     assert refusal(files=[("files", b"a")] * 3).startswith("400 the form cannot be read: Too many")
     assert refusal(content=b"no form", headers=form).startswith("400 the form cannot be read")
     assert refusal(files={"note": (None, "a")}) == "422 the form holds no file"
     assert client.get("/api/v1/jobs").json()["items"] == []
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("limit", "status"), [("_RECEIVE_SECONDS", 408), ("_CPU_SECONDS", 413), ("_READ_SECONDS", 413)]
+)
+def test_an_uploads_time_is_limited(client, monkeypatch, limit, status):
+    monkeypatch.setattr(uploads, limit, 1e-6)
+
+    assert client.post(URL, content=CASES["exception"].log * 200).status_code == status
 
 
 @on_sqlite

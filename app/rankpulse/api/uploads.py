@@ -33,6 +33,7 @@ MAX_UPLOAD_BYTES = 1 << 30
 MAX_PARTS = 500  # Each may hold a file descriptor.
 MAX_AT_ONCE = 2
 _RECEIVE_SECONDS, _CPU_SECONDS = 600, 120
+_READ_SECONDS = 600  # Dumps load in a further process, whose CPU time is not counted.
 _turns = threading.BoundedSemaphore(MAX_AT_ONCE)
 _FILE = {"type": "string", "format": "binary"}
 _BODY = {
@@ -121,7 +122,7 @@ def _diagnose(database: Database, name: str, inputs: list[Input]) -> Upload:
     now = time.time()
     try:
         # In a process of its own, it cannot take the GIL from the diagnosis of live jobs.
-        with closing(Sandbox(_CPU_SECONDS)) as sandbox:
+        with closing(Sandbox(_CPU_SECONDS, _READ_SECONDS)) as sandbox:
             analysis, attempts = sandbox.call(_analyze_and_draw, inputs, now)
     except BadInput as problem:
         raise HTTPException(422, str(problem)) from None

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import textwrap
 from contextlib import closing
 from dataclasses import dataclass, field
 
 from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.verdict import Evidence, Verdict
-from rankpulse.postmortem import attempts, dumps, excerpts, judgement, logs, speakers
-from rankpulse.postmortem.facts import Death, Facts
+from rankpulse.postmortem import attempts, dumps, excerpts, judgement, leftovers, logs, speakers
+from rankpulse.postmortem.facts import Fact, Facts
 from rankpulse.postmortem.inputs import BadInput, Input, Progress, Stream, Unpacker
 from rankpulse.postmortem.sandbox import Exhausted, Sandbox
 from rankpulse.postmortem.scene import Scene
@@ -42,9 +43,16 @@ def analyze(inputs: list[Input], now: float, progress: Progress = lambda *_: Non
     analysis = Analysis()
     read_logs, read_dumps = _read(inputs, analysis, progress)
     if not (analysis.logs or analysis.dumps):
-        raise BadInput(" ".join(["there is no log or dump to read.", *analysis.notes[:3]]))
+        why = " ".join(analysis.notes[:3]) or "The files are empty, or only checkpoints and code."
+        raise BadInput(f"there is no log or dump to read. {why}")
     speakers.identify_by_folder(read_logs)
     runs = attempts.separate(read_logs)
+    if old := {dump.rank: dump.file for dump in leftovers.find(read_dumps, runs[-1])}:
+        read_dumps = [dump for dump in read_dumps if dump.rank not in old]
+        analysis.notes.append(
+            f"What {wording.ranks(old)} dumped is from an earlier run, and is not used "
+            f"({old[min(old)]}{', …' * (len(old) > 1)})."
+        )
     for number, facts in list(enumerate(runs, 1))[-attempts.MAX_ATTEMPTS :]:
         # Each attempt's dumps overwrite those of the one before.
         scene = Scene(facts, read_dumps if facts is runs[-1] else [], now)
@@ -63,7 +71,7 @@ def _read(
 ) -> tuple[list[Facts], list[dumps.Dump]]:
     read_logs: list[Facts] = []
     by_rank: dict[int, dumps.Dump] = {}
-    notes, facts = analysis.notes, 0
+    notes, fact_count = analysis.notes, 0
     with closing(Sandbox(_DUMP_SECONDS)) as sandbox:
         for stream in Unpacker(notes, progress).streams(inputs):
             if dumps.is_dump(stream.head):
@@ -71,7 +79,7 @@ def _read(
                     _keep_the_latest(dump, by_rank, notes)
             elif excerpts.is_text(stream.head):
                 read_logs.append(logs.read(stream, notes))
-                if (facts := facts + len(read_logs[-1])) > MAX_FACTS:
+                if (fact_count := fact_count + len(read_logs[-1])) > MAX_FACTS:
                     raise BadInput(f"the logs hold more than {MAX_FACTS:,} errors: give fewer")
             else:
                 notes.append(f"{stream.name} is neither text nor a dump, and is not used.")
@@ -107,8 +115,12 @@ def _remarks(scene: Scene, found: Diagnosis) -> list[str]:
         remarks.append(f"There is no dump of {wording.ranks(missing)}.")
     stopped = [*scene.endings.cancellations, *scene.endings.deaths]
     if stopped and not found.failure:
-        remarks.append(f"The job was stopped from outside ({stopped[0].cited('').source}).")
-    caught = [death for death in scene.facts.of(Death) if death.survived]
-    if caught and not (found.failure and found.failure.culprits):
-        remarks.append(f"Steps were logged after an exception ({caught[-1].cited('').source}).")
+        remarks.append(f"The job was stopped from outside: {_quoted(stopped[0])}.")
+    outlived = scene.endings.outlived
+    if outlived and not (found.failure and found.failure.kind in ("crash", "oom")):
+        remarks.append(f"This error seems not to have ended its process: {_quoted(outlived[-1])}.")
     return remarks
+
+
+def _quoted(fact: Fact) -> str:
+    return f'"{textwrap.shorten(fact.line.text, 160, placeholder="…")}" ({fact.cited("").source})'

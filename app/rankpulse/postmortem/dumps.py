@@ -23,10 +23,17 @@ from rankpulse.diagnosis.readings import (
     Key,
     RankNumber,
 )
+from rankpulse.postmortem.excerpts import narrowed
 
 MAX_DUMP_BYTES = 256 << 20
 _RECENT = 16
-_JSON_DUMP = re.compile(rb'[^{]{0,100}\{.*"(pg_config|pg_status|entries)"\s*:', re.DOTALL)
+_JSON_DUMP = re.compile(
+    rb'[^{]{0,100}\{.*"(?:(?:pg_config|pg_status|collective_seq_id|profiling_name)"\s*:'
+    rb'|entries"\s*:\s*\[\s*\{\s*"frames")',
+    re.DOTALL,
+)
+_NAMED_RANK = re.compile(r"(?<!node.)(?<!local.)(?<!node)(?<!local)rank[_-]?(\d{1,6})(?!\d)")
+_LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,6})(?:\.[a-z]\w*)*$")
 
 
 class BadDump(Exception):
@@ -95,7 +102,8 @@ class _PlainData(pickle.Unpickler):
 
 
 def is_dump(head: bytes) -> bool:
-    return (head[0] == 0x80 and head[1:2] in b"\2\3\4\5") or bool(_JSON_DUMP.match(head))
+    is_pickle = head[0] == 0x80 and head[1:2] in b"\2\3\4\5"
+    return is_pickle or bool(_JSON_DUMP.match(narrowed(head)))
 
 
 def read(file: str, content: bytes) -> Dump:
@@ -114,7 +122,8 @@ def _load(content: bytes) -> object:
     try:
         if content.startswith(b"\x80"):
             return _PlainData(io.BytesIO(content)).load()
-        # A copy may have a byte order mark or a code fence around it.
+        # A copy may be in UTF-16, or have a byte order mark or a code fence around it.
+        content = narrowed(content)
         return msgspec.json.decode(content[content.find(b"{") : content.rfind(b"}") + 1])
     except (BadDump, MemoryError):
         raise
@@ -181,12 +190,10 @@ def _members(listed: str) -> tuple[tuple[int, ...], list[Any]]:
 
 def _rank(file: str, groups: list[tuple[int, ...]]) -> int:
     """A dump does not hold its rank. Torch ends the file's name with it."""
-    name = file.rpartition("/")[2].lower()
-    named = re.search(r"rank[_-]?(\d{1,6})(?!\d)", name) or re.search(
-        r"(?<!\d)(\d{1,6})(\.[a-z]\w*)*$", name
-    )
-    if named and all(int(named[1]) in group for group in groups):
-        return int(named[1])
+    *_, folder, name = f"/{file.lower()}".split("/")
+    named = _NAMED_RANK.findall(name) or _LAST_NUMBER.findall(name) or _NAMED_RANK.findall(folder)
+    if named and all(int(named[-1]) in group for group in groups):
+        return int(named[-1])
     common = set(groups[0]).intersection(*groups) if groups else set()
     if len(common) != 1:
         raise BadDump("does not show whose it is: its name should end in its global rank")

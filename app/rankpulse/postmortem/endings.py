@@ -33,11 +33,18 @@ _OWN_MISTAKE = re.compile(
     r"ncclInvalid|invalid (usage|argument)|[Uu]nhandled ?[Cc]uda|^(Value|Type)"
 )
 _BROKEN_OFF = re.compile(r"(BrokenPipe|Connection\w*|EOF|Timeout)Error")
+# What a rank raises on receiving another's data from a collective that they do not agree on.
+_OTHER_MODEL = re.compile(r"DDP expects same model|appears not to match \w+ of the same param")
+_GARBAGE = re.compile(r"Unpickling|EOFError|more than 1EB|overflow|negative dimension|SymIntArray")
+_OBJECT_COLLECTIVE = re.compile(r"_tensor_to_object|\w*(gather|broadcast|scatter|recv)_object\w*")
 _MEMORY = ("device_oom", "host_oom")
 
 
 def cause(death: Death) -> Cause:
     found, said = cause_of(death.exit), death.exit.error or death.exit.output
+    in_object_collective = death.frames and _OBJECT_COLLECTIVE.match(death.frames[-1].function)
+    if _OTHER_MODEL.search(said) or (in_object_collective and _GARBAGE.search(said)):
+        return "size_mismatch"
     if found == "crash" and _COMMUNICATION.search(said) and not _OWN_MISTAKE.search(said):
         return "peer"
     return found
@@ -45,7 +52,6 @@ def cause(death: Death) -> Cause:
 
 class Endings:
     def __init__(self, facts: Facts) -> None:
-        self._facts = facts
         self._timeouts: list[Fact] = [*facts.of(Timeout), *facts.troubles("heartbeat")]
         self._timeouts += facts.of(Absence)
         self._first_timeout = earliest(self._timeouts) if self._timeouts else None
@@ -56,11 +62,20 @@ class Endings:
         self._symptoms: dict[int | None, list[Fact]] = defaultdict(list)
         for symptom in symptoms:
             self._symptoms[symptom.rank].append(symptom)
-        self.deaths = _by_process(self._fatal())
+        reported = facts.of(Death)
+        self._files_with_exit = {each.line.file for each in reported if each.exit.code}
+        fatal = self._fatal(reported)
+        kept = set(fatal)
+        self.outlived = [each for each in reported if each not in kept]
+        self.deaths = _by_process(fatal)
         self.fallout = [death for death in self.deaths if cause(death) in FALLOUT]
         for death in self.fallout:
             self._symptoms[death.rank].append(death)
         own = [death for death in self.deaths if self._is_own(death)]
+        # The kernel's log tells of every process on the host, and of every day since it booted.
+        killed = any(cause(death) == "killed" for death in own)
+        self.stray_kills = [] if killed else list(filter(_is_unnamed_kernel_kill, own))
+        own = [death for death in own if killed or not _is_unnamed_kernel_kill(death)]
         self.mute = [death for death in own if _is_mute(death)]
         self.causes = _first(
             [death for death in own if not _is_mute(death)] or self._telling_mute()
@@ -76,20 +91,22 @@ class Endings:
     def is_victim(self, rank: int | None) -> bool:
         return rank is not None and bool(self._symptoms.get(rank))
 
-    def _fatal(self) -> list[Death]:
-        deaths = self._facts.of(Death)
-        # A rank that goes on to wait for others has outlived its exception.
-        fatal = [
-            death
-            for death in deaths
-            if not (death.maybe_caught and (death.survived or self.is_victim(death.rank)))
-            or cause(death) in FALLOUT
-        ]
+    def _fatal(self, deaths: list[Death]) -> list[Death]:
+        fatal = [death for death in deaths if not self._was_outlived(death)]
         exited = any(death.exit.code for death in fatal)
         if exited and not self._symptoms and all(death.launcher for death in fatal):
             # A buffer can make old steps appear after the traceback.
             return [death for death in deaths if death.maybe_caught][-1:] + fatal
         return fatal
+
+    def _was_outlived(self, death: Death) -> bool:
+        if not death.maybe_caught or (why := cause(death)) in FALLOUT:
+            return False
+        if death.survived or self.is_victim(death.rank):  # It went on to wait for others.
+            return True
+        # Long logs are full of these. It takes an exit to tie one to a timeout.
+        untied = bool(self._timeouts) and death.line.file not in self._files_with_exit
+        return death.handled and untied and why == "crash"
 
     def _is_own(self, death: Death) -> bool:
         why = cause(death)
@@ -155,6 +172,10 @@ def _is_mute(death: Death) -> bool:
     return not (end.error or end.output) and (end.signal == "SIGABRT" or end.code == 1)
 
 
+def _is_unnamed_kernel_kill(death: Death) -> bool:
+    return death.launcher == "the kernel" and death.rank is None
+
+
 def _named(deaths: list[Death]) -> list[Death]:
     return [death for death in deaths if death.rank is not None]
 
@@ -205,7 +226,10 @@ def _first(own: list[Death]) -> list[Death]:
     killed = [death for death in _named(own) if cause(death) == "killed"]
     if out_of_memory and killed and cause(lead) in ("killed", "host_oom"):
         lead = out_of_memory[0]
-        if lead.rank is None and not lead.line.pid:
+        if same := [death for death in killed if death.line.pid == lead.line.pid != 0]:
+            return [_identified(lead, same[0])]
+        # The kernel's pids are not those inside a container.
+        if lead.rank is None and (not lead.line.pid or lead.launcher == "the kernel"):
             return [_identified(lead, death) for death in killed]
     alike = [death for death in own if signature(death) == signature(lead)]
     frames = next((death.frames for death in alike if death.frames), Frames())

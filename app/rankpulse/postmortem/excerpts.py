@@ -122,6 +122,12 @@ def _chunks(stream: Stream) -> Iterator[bytes]:
         yield decoder.decode(chunk).encode() if decoder else chunk
 
 
+def narrowed(content: bytes) -> bytes:
+    """UTF-16 or UTF-32 as UTF-8, and anything else as it is."""
+    encoding = _wide_encoding(content[:4096])
+    return content.decode(encoding, "replace").encode() if encoding else content
+
+
 def _wide_encoding(head: bytes) -> str | None:
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"

@@ -133,7 +133,8 @@ class Death(Stack):
     launcher: str = ""  # Who reports it, if the process itself does not.
     blamed: bool = False  # The launcher calls it the cause.
     maybe_caught: bool = False  # A traceback that the code itself may have printed.
-    survived: bool = False  # Training went on after it.
+    handled: bool = False  # No more than an `except` block's print, or a line with no traceback.
+    survived: bool = False  # A logger or a thread printed it, or training went on after it.
 
 
 @dataclass(eq=False)

@@ -29,7 +29,11 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
 }
 # A run's folder also holds its checkpoints and its code, which quotes the errors that we look for.
-_NEVER_LOGS = re.compile(r"\.(pth?|ckpt|bin|safetensors|distcp|np[yz]|pyc?|so|whl)$")
+_NEVER_LOGS = re.compile(
+    r"\.(pth?|ckpt|bin|safetensors|distcp|np[yz]|parquet|arrow|py[ci]?|cpp|cu|h|hpp|so|whl)$"
+)
+_CODE_FOLDERS = {".git", ".venv", "venv", "site-packages", "dist-packages", "node_modules"}
+_MAX_TAR_HEADER = 1 << 20
 _DAMAGE = (
     OSError,
     EOFError,
@@ -114,11 +118,18 @@ class Unpacker:
                 for member in archive.infolist():
                     if member.is_dir() or _is_ignored(member.filename):
                         continue
-                    with archive.open(member) as file:
-                        yield from self._unpack(f"{name}/{member.filename}", file, depth)
+                    path = f"{name}/{member.filename}"
+                    try:
+                        with archive.open(member) as file:
+                            yield from self._unpack(path, file, depth)
+                    except _DAMAGE as error:  # The other members do not depend on it.
+                        self._count_file()
+                        self._notes.append(f"{path[-300:]} cannot be read: {str(error)[:200]}.")
 
     def _untar(self, name: str, content: IO[bytes], depth: int) -> Iterator[Stream]:
-        with tarfile.open(fileobj=content, mode="r|", bufsize=1 << 16) as archive:
+        with tarfile.open(
+            fileobj=content, mode="r|", bufsize=1 << 16, tarinfo=_TarMember
+        ) as archive:
             for member in archive:
                 wanted = member.isfile() and not _is_ignored(member.name)
                 if wanted and (file := archive.extractfile(member)):
@@ -137,6 +148,14 @@ class Unpacker:
         if self._unpacked > MAX_UNPACKED_BYTES:
             raise BadInput(f"{name}: archives may unpack to {MAX_UNPACKED_BYTES >> 30} GiB in all")
         self._progress(name, self._read)
+
+
+class _TarMember(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile reads an extended header into memory, whatever size it claims."""
+        if self.type in b"xXgLK" and self.size > _MAX_TAR_HEADER:
+            raise tarfile.ReadError("a header is too large")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 class _Metered(io.RawIOBase):
@@ -170,11 +189,12 @@ class _Metered(io.RawIOBase):
 
 def _files_under(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        folders[:] = sorted(name for name in {*folders} - _CODE_FOLDERS if name[0] != ".")
         files = (Path(parent, name) for name in sorted(names) if not _is_ignored(name))
         yield from filter(Path.is_file, files)
 
 
 def _is_ignored(name: str) -> bool:
-    # macOS adds a "._" companion to each file that it packs.
-    return bool(_NEVER_LOGS.search(name)) or name.rpartition("/")[2].startswith("._")
+    *folders, file = name.split("/")
+    is_companion = file.startswith("._")  # macOS adds one to each file that it packs.
+    return bool(_NEVER_LOGS.search(file) or _CODE_FOLDERS.intersection(folders)) or is_companion

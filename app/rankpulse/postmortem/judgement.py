@@ -13,6 +13,7 @@ from rankpulse.postmortem.rules import (
     broken,
     death,
     disagreement,
+    oom_kill,
     silent_exit,
     timeout,
     waits,
@@ -20,7 +21,7 @@ from rankpulse.postmortem.rules import (
 from rankpulse.postmortem.scene import Scene
 
 # The first rule that finds something speaks for the run.
-_RULES = (death, waits, disagreement, absence, broken, timeout, silent_exit)
+_RULES = (death, waits, disagreement, absence, oom_kill, broken, timeout, silent_exit)
 
 
 def judge(scene: Scene) -> Diagnosis:
@@ -55,7 +56,9 @@ def _against_the_launcher(scene: Scene, failure: Verdict) -> list[Evidence]:
     victim = scene.endings.is_victim(report.rank) or report.rank in failure.waiting
     if not victim and failure.kind in ("crash", "oom") and not (failure.culprits and report.rank):
         return []  # It may well mean the same process.
-    subject = "one process" if report.rank is None else wording.ranks([report.rank])
+    local = report.line.local_rank
+    subject = "one process" if local is None else f"local rank {local}"
+    subject = subject if report.rank is None else wording.ranks([report.rank])
     why = "It was waiting for another rank" if victim else "That is often a victim"
     text = f"{report.launcher} blames {subject} only for being the first to exit. {why}."
     return [report.cited(text)]

@@ -12,6 +12,7 @@ from rankpulse.postmortem.excerpts import Excerpt
 from rankpulse.postmortem.wrapping import unwrapped
 
 MAX_LINE = 4000
+_MONTHS = (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _OPENINGS = ('File "', "Traceback (", "Fatal Python", "terminate called", "***", "{")
 
 # Colour codes, also as a paste leaves them: with the escape character lost, or spelled out.
@@ -27,7 +28,7 @@ _PREFIX = re.compile(
     rf"(?:{_STAMP}|\[{_STAMP}\])(?: std(?:out|err) [FP])? |\[\d+\] (?!finished|joined)|> "
     r"|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \S{1,64} \S{1,64}: "  # syslog
     r"|(?P<task>\d{1,6}):(?: |$)"  # srun --label
-    r"|\[\d+,(?P<mpi>\d{1,6})\]<std(?:out|err)>:"
+    r"|\[(?:\d+|[\w.-]{1,100}@\d+),(?P<mpi>\d{1,6})\]<std(?:out|err)>:"
     r"|\[(?!rank)(?P<tee>[a-z_]+\d+)\]:"  # torchrun --tee
     r"|\[(?P<pod>pod/[^\]\s]+)\] "
     r"|(?P<service>[a-z][\w.-]{0,62}\d) +\| "  # docker compose
@@ -89,8 +90,8 @@ class Line:
 
 
 def moment(month: str, day: str, clock: str) -> float:
-    """Only orders events: torch logs neither the year nor the time zone."""
-    days = int(month) * 31 + int(day)
+    """Seconds into a leap year. Torch logs neither the year nor the time zone."""
+    days = sum(_MONTHS[: max(0, int(month) - 1)]) + int(day) - 1
     return ((days * 24 + int(clock[:2])) * 60 + int(clock[3:5])) * 60 + int(clock[6:8])
 
 

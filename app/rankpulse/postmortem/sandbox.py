@@ -22,8 +22,8 @@ class Exhausted(Exception):
 class Sandbox:
     """Keeps its child between calls, and starts another when one has died."""
 
-    def __init__(self, cpu_seconds: float) -> None:
-        self._cpu_seconds = cpu_seconds
+    def __init__(self, cpu_seconds: float, wall_seconds: float | None = None) -> None:
+        self._cpu_seconds, self._wall_seconds = cpu_seconds, wall_seconds
         self._child: tuple[BaseProcess, Connection] | None = None
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
@@ -36,6 +36,8 @@ class Sandbox:
             self._child = process, ours
         try:
             self._child[1].send((function, arguments))
+            if not self._child[1].poll(self._wall_seconds):
+                raise TimeoutError
             result: Result
             result, error = self._child[1].recv()
         except (EOFError, OSError):

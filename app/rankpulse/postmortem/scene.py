@@ -70,9 +70,9 @@ class Scene:
             # Where an idle rank issued its last operation is not where it stood.
             if any(state.pending for state in self.positions.ranks[dump.rank].groups.values()):
                 stacks[dump.rank] = Evidence("", stack=dump.stack, file=dump.file)
+        outlived = set(self.endings.outlived)
         for fact in [*self.facts.of(Stack), *self.endings.deaths, *self.endings.causes]:
-            caught = isinstance(fact, Death) and fact.survived
-            if fact.frames and fact.rank is not None and not caught:
+            if fact.frames and fact.rank is not None and fact not in outlived:
                 stacks[fact.rank] = fact.frames.evidence("")
         return stacks
 

@@ -57,7 +57,7 @@ class Speakers:
                 line.rank = _only(self._by_pid[line.pid])
             elif line.task is not None and tasks_are_ranks:
                 line.rank = line.task
-            elif line.local_rank is not None and self._is_the_gap(line.local_rank):
+            elif line.local_rank is not None and self._is_the_gap(line.stream, line.local_rank):
                 line.rank = line.local_rank
             else:
                 line.rank = owner
@@ -77,10 +77,12 @@ class Speakers:
             return _only(self._ranks | {int(named[1])})
         return _only(self._ranks) if _RAY_WORKER_FILE.search(self._file) else None
 
-    def _is_the_gap(self, local_rank: int) -> bool:
-        """Whether the log is of the first host, and this is the one rank that it lacks."""
-        everyone = self._ranks | {local_rank}
-        return len(everyone) > len(self._ranks) > 0 and len(everyone) == max(everyone) + 1
+    def _is_the_gap(self, stream: str, local_rank: int) -> bool:
+        """Whether the stream is of the first host, and this is the one rank that it lacks."""
+        within = (ranks for name, ranks in self._by_stream.items() if name.startswith(stream))
+        seen = set[int]().union(*within)
+        everyone = seen | {local_rank}
+        return len(everyone) > len(seen) > 0 and len(everyone) == max(everyone) + 1
 
 
 def identify_by_folder(logs: list[Facts]) -> None:

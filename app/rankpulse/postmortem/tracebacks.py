@@ -6,8 +6,9 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
+from rankpulse.diagnosis.causes import cause_of
 from rankpulse.diagnosis.readings import Exit, Frame
-from rankpulse.postmortem.facts import Death, Fact, Frames, Quotation, Stack
+from rankpulse.postmortem.facts import Death, Fact, Frames, Quotation, Stack, Trouble
 from rankpulse.postmortem.lines import Line
 
 CUES = (
@@ -19,6 +20,9 @@ CUES = (
 )
 _MAX_FRAMES, _MAX_ERROR = 128, 2000
 _QUOTED_WITHIN, _MESSAGE_LINES, _STEPS_TO_SURVIVE = 12, 4, 3
+_RAISED_WITHIN = 6  # Lines after the last frame, which may show several of code.
+# Where the traceback of an exception that nothing caught begins.
+_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 
 _FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9})(,?)(?: in ?(\S*))?\s*(.*)')
 _RECORDED_FRAME = re.compile(r"#(\d{1,3}) (\S+) from (\S+):(\d{1,9})$")
@@ -28,6 +32,11 @@ _NAME = (
 )
 _EXCEPTION = re.compile(rf"(?:{_NAME})(?::|$)")
 _PREFIXED_EXCEPTION = re.compile(rf"(?<=[\s\]])(?:{_NAME}): ")
+# A class may have any name, but then only its place at the end of a traceback gives it away.
+_ANY_EXCEPTION = re.compile(
+    r"(?!self\.|[\w.]*Warning\b)(?:(?:\w{1,60}\.){1,9}(?:[a-z]{1,30}: |[A-Z]\w{0,60}(?:: |$))"
+    r"|(?:[A-Z][a-z\d]{1,30}){2,9}(?:: |$))"
+)
 # These only pass on the failure of another process. Formats read what they tell of it.
 _RELAYED = re.compile(
     r"[\w.]*(?:ChildFailedError|Process(?:Exited|Raised)Exception)|ray\.exceptions\."
@@ -42,6 +51,8 @@ class _Speaker:
 
     frames: Frames = field(default_factory=Frames)
     wants_code: bool = False
+    has_heading: bool = False
+    lines_after_frame: int = 0
     ignored: bool = False
     chained: bool = False
     subject: Line | None = None
@@ -56,16 +67,18 @@ class Tracebacks:
     def __init__(self, facts: list[Fact]) -> None:
         self._facts = facts
         self._speakers: dict[object, _Speaker] = defaultdict(_Speaker)
-        self._maybe_caught: list[Death] = []
+        self._survivable: list[Death | Trouble] = []
         self._steps = 0
 
     def notice(self, line: Line, fact: Fact) -> None:
-        """Some formats announce a stack."""
+        """Some formats announce a stack, and some tell of what training may outlive."""
         speaker = self._speakers[line.speaker]
         if isinstance(fact, Quotation):
             speaker.subject, speaker.frames, speaker.chained = fact.line, Frames(), False
         elif isinstance(fact, Death) and "Fatal Python error" in line.text:
             speaker.fault, speaker.in_faulting_thread = fact, True
+        elif isinstance(fact, Trouble) and "NCCL WARN" in line.text and "closed" in line.text:
+            self._watch(fact)  # Destroying a group closes its connections too.
 
     def read(self, line: Line) -> None:
         if line.level in ("W", "I", "V"):
@@ -83,10 +96,8 @@ class Tracebacks:
         elif text.startswith(_CHAINED):
             speaker.chained, speaker.message_lines = True, 0
         elif "Traceback (most recent call last)" in text:
-            speaker.frames, speaker.message_lines = Frames(), 0
-        elif raised := _EXCEPTION.match(text) or (
-            _PREFIXED_EXCEPTION.search(text) if speaker.frames else None
-        ):
+            speaker.frames, speaker.message_lines, speaker.has_heading = Frames(), 0, True
+        elif raised := _EXCEPTION.match(text) or _end_of_traceback(speaker, text):
             self._raise(speaker, line, text[raised.start() :])
         else:
             self._continue(speaker, line)
@@ -104,7 +115,7 @@ class Tracebacks:
         speaker.frames.printed_at = speaker.frames.printed_at or line
         speaker.frames.append(frame)
         del speaker.frames[:-_MAX_FRAMES]
-        speaker.wants_code, speaker.message_lines = not code, 0
+        speaker.wants_code, speaker.message_lines, speaker.lines_after_frame = not code, 0, 0
 
     def _add_recorded_frame(self, speaker: _Speaker, line: Line, found: re.Match[str]) -> None:
         """The watchdog prints the stack of the collective that failed, innermost first."""
@@ -121,10 +132,12 @@ class Tracebacks:
     def _raise(self, speaker: _Speaker, line: Line, error: str) -> None:
         frames, earlier = speaker.frames, speaker.raised if speaker.chained else None
         ignored, subject = speaker.ignored, speaker.subject if frames else None
+        handled = not frames or (speaker.has_heading and frames[0].function not in _ENTRY_POINTS)
+        functions = {frame.function for frame in frames}
         speaker.frames, speaker.raised, speaker.message_lines = Frames(), None, 0
-        speaker.ignored = speaker.chained = speaker.wants_code = False
+        speaker.ignored = speaker.chained = speaker.wants_code = speaker.has_heading = False
         relays = error.startswith("subprocess.") and line.rank is None
-        if ignored or relays or _RELAYED.match(error):
+        if ignored or "__del__" in functions or relays or _RELAYED.match(error):
             return
         if subject:
             line = replace(subject, text=line.text, number=line.number, order=line.order)
@@ -136,25 +149,47 @@ class Tracebacks:
         speaker.raised, speaker.message_lines = death, _MESSAGE_LINES
         if not earlier:
             self._facts.append(death)
-            # torch puts the rank in front of an exception only when it ends the process.
-            if line.rank is None and not subject:
-                death.maybe_caught = True
-                self._maybe_caught.append(death)
-                self._steps = 0
+        if subject:
+            return
+        # Outside its loggers, torch puts the rank in front only of what ends the process.
+        if line.rank is None or line.level:
+            death.maybe_caught, death.handled = True, handled
+            if line.level or "_bootstrap_inner" in functions:
+                death.survived = cause_of(death.exit) != "device"  # No process outlives that.
+            elif not earlier:
+                self._watch(death)
+
+    def _watch(self, fact: Death | Trouble) -> None:
+        self._survivable.append(fact)
+        self._steps = 0
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        while self._steps >= _STEPS_TO_SURVIVE and self._survivable:
+            if isinstance(fact := self._survivable.pop(), Death):
+                fact.survived = True
+            else:
+                fact.kind = "warning"
 
     def _continue(self, speaker: _Speaker, line: Line) -> None:
+        speaker.lines_after_frame += 1
         if speaker.wants_code and speaker.frames:
             speaker.frames[-1].code, speaker.wants_code = line.text[:300], False
-        elif self._maybe_caught and _PROGRESS.search(line.text):
-            self._steps += 1
-            while self._steps >= _STEPS_TO_SURVIVE and self._maybe_caught:
-                self._maybe_caught.pop().survived = True
+        elif self._survivable and _PROGRESS.search(line.text):
+            self._count_step()
         elif speaker.raised and speaker.message_lines:
             speaker.message_lines -= 1
             own = line.rank is not None or line.single or line.text.startswith(("nccl", "Cuda "))
             if own and not line.level:
                 end = speaker.raised.exit
                 end.error = f"{end.error}\n{line.text}"[:_MAX_ERROR]
+
+
+def _end_of_traceback(speaker: _Speaker, text: str) -> re.Match[str] | None:
+    if not speaker.frames:
+        return None
+    is_due = speaker.has_heading and 0 < speaker.lines_after_frame <= _RAISED_WITHIN
+    return (_ANY_EXCEPTION.match(text) if is_due else None) or _PREFIXED_EXCEPTION.search(text)
 
 
 def _add_caller(frames: Frames, frame: Frame, line: Line) -> None:

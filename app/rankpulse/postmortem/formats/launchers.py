@@ -155,6 +155,16 @@ def mpirun_exit(line: Line, found: Match) -> Iterator[Fact]:
     yield facts.Death(subject, exit=exit_status(int(found[2])), launcher="mpirun", blamed=True)
 
 
+# MPICH and Intel MPI also list the processes that they killed themselves, so none is blamed.
+@reads(
+    r"PID \d+ RUNNING AT",
+    rf" {_HOST} = (?:KILLED BY SIGNAL: (?P<signal>\d\d?)|EXIT CODE: (?P<status>\d{{1,3}}))",
+)
+def hydra_termination(line: Line, found: Match) -> Iterator[Fact]:
+    end = exit_status(-int(found["signal"]) if found["signal"] else int(found["status"]))
+    yield facts.Death(about(line, host=found["host"]), exit=end, launcher="mpiexec")
+
+
 @reads(r"ray::[\w.]+\(\) \(pid=", r"(\d{1,9}), ip=([\w.:]{1,60})")
 def ray_task_error(line: Line, found: Match) -> Iterator[Fact]:
     yield facts.Quotation(about(line, pid=int(found[1]), host=found[2]))

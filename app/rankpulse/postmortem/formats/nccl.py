@@ -70,7 +70,8 @@ def group_status(line: Line, found: Match) -> Iterator[Fact]:
 )
 def dump_signal(line: Line, found: Match) -> Iterator[Fact]:
     # Only the default group's monitor listens, so these are its counters.
-    line = replace(line, group="0", description="default_pg")
+    # What follows them is the same guesswork in every log.
+    line = replace(line, text=line.text[: found.end()], group="0", description="default_pg")
     other = re.search(r"from\s*rank\s*(\d{1,6})", found["whence"])
     sender = line.rank if "local" in found["whence"] else number(other and other[1])
     yield facts.DumpSignal(line, *_counters(found), sender=sender)

@@ -35,6 +35,20 @@ def uncaught_cpp_exception(line: Line, found: Match) -> Iterator[Fact]:
     yield facts.Death(line, exit=Exit(signal="SIGABRT", output=found[0]))
 
 
+@reads(
+    r"double free or corruption|(?:free|malloc|munmap_chunk)\(\): (?:invalid|corrupt|double)"
+    r"|corrupted (?:double-linked list|size vs)|Memory access fault by GPU"
+)
+def last_words_of_an_abort(line: Line, found: Match) -> Iterator[Fact]:
+    yield facts.Death(line, exit=Exit(signal="SIGABRT", output=line.text[found.start() :][:300]))
+
+
+@reads(r"zsh: (?:segmentation|bus error|killed)")
+def zsh(line: Line, found: Match) -> Iterator[Fact]:
+    name = "SIGSEGV" if "seg" in found[0] else "SIGBUS" if "bus" in found[0] else "SIGKILL"
+    yield facts.Death(line, exit=killed_by(name), launcher="the shell")
+
+
 @reads(r"Segmentation fault|Bus error|Aborted|Illegal instruction|Floating point exception|Killed")
 def shell(line: Line, found: Match) -> Iterator[Fact]:
     said = re.match(

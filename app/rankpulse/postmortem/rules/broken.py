@@ -13,6 +13,7 @@ from rankpulse.postmortem.scene import Scene
 
 _JOINING = ("init_process_group", "next_rendezvous", "_env_rendezvous_handler")
 _MAX_CITED = 3
+_MAYBE_HARMLESS = " No process is shown to have died: if the job did finish, ignore this."
 
 
 def find(scene: Scene) -> Verdict | None:
@@ -20,14 +21,17 @@ def find(scene: Scene) -> Verdict | None:
     if lost := facts.troubles("node"):
         summary = "A host failed or was cut off, and the job was ended"
         return _verdict("lost", summary, lost, "Exclude that host, and restart the job.")
-    if sizes := [death for death in fallout if endings.cause(death) == "size_mismatch"]:
+    sizes = [death for death in fallout if endings.cause(death) == "size_mismatch"]
+    # A collective that timed out leaves garbage in its output, which then looks like a mismatch.
+    if sizes and not any(each.precedes(sizes[0]) for each in scene.timeouts):
         summary = "Desync: ranks called one collective with different sizes"
-        advice = f"{mismatch.ADVICE} The rank that aborts is not always the odd one."
+        advice = f"{mismatch.ADVICE} The rank that reports it is not always the odd one."
         return _verdict("desync", summary, sizes, advice)
     start: list[Fact] = [*facts.troubles("start"), *filter(_was_joining, fallout)]
     network: list[Fact] = [*facts.troubles("network")]
     network += [death for death in fallout if endings.cause(death) == "peer"]
-    waits = [*scene.timeouts, *facts.troubles("heartbeat")]
+    waits: list[Fact] = [*scene.timeouts, *facts.troubles("heartbeat")]
+    waits += [death for death in fallout if endings.cause(death) == "timeout"]
     if start and not any(each.seq or each.precedes(start[0]) for each in scene.timeouts):
         return _verdict(
             "init_hang",
@@ -45,7 +49,8 @@ def find(scene: Scene) -> Verdict | None:
             network,
             "Either the peer died or the network failed. Add the logs of the other hosts, above "
             "all the one that this error names, and check its links (`ibstat`, `dmesg`). The "
-            "ranks that report the error are victims.",
+            "ranks that report the error are victims."
+            + ("" if scene.endings.deaths or waits else _MAYBE_HARMLESS),
         )
     return None
 

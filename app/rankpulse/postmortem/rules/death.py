@@ -17,6 +17,10 @@ from rankpulse.postmortem.facts import Death, Fact, earliest, ranks_of, who
 from rankpulse.postmortem.scene import STOPPED_FOR, Scene
 
 _MAX_CITED = 3
+_NO_STACK = (
+    "Native code crashed, and the files hold no Python stack: rerun with PYTHONFAULTHANDLER=1 to "
+    "get one. Check that compiled extensions match this torch."
+)
 _LAUNCHERS = {
     "DeepSpeed": "The `--local_rank` that DeepSpeed prints is the last it started, not this one.",
     "Ray": "Ray lists the OOM killer among the possible causes whatever happened.",
@@ -35,8 +39,10 @@ def find(scene: Scene) -> Verdict | None:
     if remark := _LAUNCHERS.get(causes[0].launcher):
         evidence.append(Evidence(remark))
     first = earliest(scene.timeouts) if scene.timeouts else None
+    unplaced = verdict.culprits and causes[0].exit.signal == "SIGSEGV" and not stacks
     return msgspec.structs.replace(
         verdict,
+        advice=_NO_STACK if unplaced else verdict.advice,
         evidence=evidence,
         waiting=sorted(set(ranks_of(scene.timeouts)) - set(verdict.culprits)),
         group=first.line.group if first else None,
@@ -53,15 +59,15 @@ def unnamed(death: Death) -> Verdict:
     subject = f"process {line.pid}" if line.pid else "a process"
     subject = subject if line.local_rank is None else f"local rank {line.local_rank}"
     subject += f" on {line.host}" if line.host else ""
+    advice = crash.advice(process, cause)
+    if death.exit.signal == "SIGSEGV" and not death.frames:
+        advice = _NO_STACK
     return Verdict(
         kind="oom" if cause in ("device_oom", "host_oom") else "crash",
         severity="critical",
         summary=wording.sentence(f"{subject} {crash.story(process, cause)}"),
         evidence=[death.frames.evidence("Its stack.")] if death.frames else [],
-        advice=(
-            f"{crash.advice(process, cause)} The files do not show which rank it was; "
-            "`rankpulse run` would."
-        ),
+        advice=f"{advice} The files do not show which rank it was; `rankpulse run` would.",
     )
 
 

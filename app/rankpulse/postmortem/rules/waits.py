@@ -74,7 +74,13 @@ def _stall(scene: Scene, world: World, waits: Waits) -> Verdict | None:
     # Where waits leave no trace, an idle rank may be waiting for the other idle one.
     if len(waits.chain_ends) > 1 and not all(dump.shows_waits for dump in scene.dumps):
         return None
-    return msgspec.structs.replace(verdict, advice=_STALL_ADVICE)
+    evidence = [*verdict.evidence]
+    if unseen := set(waits.chain_ends) - set(scene.positions.ranks):
+        text = (
+            f"The files do not show where {wording.ranks(unseen)} stood. That is no sign of fault."
+        )
+        evidence.append(Evidence(text))
+    return msgspec.structs.replace(verdict, advice=_STALL_ADVICE, evidence=evidence)
 
 
 def _other_backend(scene: Scene, world: World, waits: Waits) -> Verdict | None:
