@@ -29,11 +29,11 @@ bench: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.server: pyproject.toml | $(BIN)/python
+$(VENV)/.server: pyproject.toml app/rankpulse.pth | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
+$(VENV)/.dev: pyproject.toml app/rankpulse.pth | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	sh tests/install-programs.sh
 	touch $@

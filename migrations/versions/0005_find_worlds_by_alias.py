@@ -1,4 +1,4 @@
-"""Find a world under other spellings of its address, and mark the worlds that only stand by."""
+"""Find a world by other spellings of its address, mark standby worlds, and keep roles."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -21,3 +21,4 @@ def upgrade() -> None:
     op.create_index("ix_aliases_rendezvous", "aliases", ["rendezvous"])
     standby = sa.Column("standby", sa.Boolean(), nullable=False, server_default=sa.false())
     op.add_column("worlds", standby)
+    op.add_column("incidents", sa.Column("role", sa.Text(), nullable=False, server_default=""))

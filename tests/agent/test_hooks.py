@@ -1,11 +1,14 @@
 """What happens when a framework changes. `tests/frameworks` runs the hooks on the real ones."""
 
 import ast
+import contextlib
+import re
 import sys
 
 import pytest
 
-from tests.support.processes import wait_for
+from rankpulse.agent.frameworks import verl
+from tests.support.processes import RANKPULSE, wait_for
 
 ACCELERATOR = """
 class Accelerator:
@@ -43,6 +46,15 @@ def checked(processes):
     )
     assert process.wait(30) == 0, process.log.read_text()
     return {name: moved for name, _, moved in ast.literal_eval(process.log.read_text())}
+
+
+def test_doctor_lists_a_hook_that_has_moved(processes, server, install):
+    install(CHANGES["it has no parameter loss"])
+
+    doctor = processes.start([*RANKPULSE, "doctor", f"--server={server.url}"])
+
+    assert doctor.wait(300) == 0
+    assert re.search(r"warn +accelerate: .*backward: it has no param", doctor.log.read_text())
 
 
 def gaps(server):
@@ -100,3 +112,60 @@ def test_a_table_is_loaded_only_with_its_framework(server, start_rank, install):
     rank = start_rank(server.url, code)
 
     assert rank.wait(30) == 0, rank.log.read_text()
+
+
+@pytest.mark.parametrize(
+    "call", ["loop(work)", "threading.Thread(target=work).start(); loop(lambda: until('end'))"]
+)
+def test_a_loop_that_waits_for_work_is_not_idle_while_any_is_done(server, start_rank, call):
+    code = f"""
+    import threading
+    from rankpulse.agent import phases
+    phases.teach(__file__, "loop", phases.IDLE)
+    phases.teach(__file__, "work", "forward pass")
+    def loop(then): then()
+    def work(): until("end")
+    {call}
+    """
+    start_rank(server.url, code)
+
+    def shown():
+        rank = server.http.get("/api/v1/jobs/1/ranks/0").json().get("rank")
+        return rank and rank["stacks"] and (rank["state"]["phase"], rank["stacks"][0]["frames"])
+
+    phase, frames = wait_for(shown, "its stack")
+    assert (phase, frames[-2]["function"]) == ("forward pass", "work")
+
+
+def test_verls_timer_still_works_as_a_decorator():
+    calls = []
+
+    @contextlib.contextmanager
+    def timer():
+        yield calls.append("timed")
+
+    timed = verl._staged(timer(), "rollout")(lambda: "done")
+
+    assert ([timed(), timed()], calls) == (["done"] * 2, ["timed"] * 2)
+
+
+def test_fsdps_loss_scaler_and_training_after_ray_are_noticed(processes, server):
+    code = """
+import torch
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from rankpulse.agent import boot
+from rankpulse.agent.frameworks import ray
+
+boot.drive("driver")
+ray._disconnecting()
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+optimizer.step()
+try:
+    ShardedGradScaler("cpu").unscale_(optimizer)
+except AssertionError:  # Nothing was scaled.
+    pass
+assert boot.rank.steps.finiteness.loss_is_scaled and boot.rank._stage == "running"
+"""
+    job = processes.start([sys.executable, "-c", code], {"RANKPULSE_SERVER": server.url})
+
+    assert job.wait(120) == 0, job.log.read_text()

@@ -7,7 +7,7 @@ import pytest
 from rankpulse.agent import phases
 from rankpulse.agent.finiteness import Finiteness
 from rankpulse.agent.outbox import Outbox
-from rankpulse.agent.steps import MAX_BUFFERED, MAX_METRIC_NAMES, Steps
+from rankpulse.agent.steps import MAX_BUFFERED, MAX_METRIC_NAMES, Counter, Steps
 
 
 class GpuTensor:
@@ -99,6 +99,19 @@ def test_parts_of_a_report_are_repeated_until_confirmed():
         (True, 0),
         (False, 0),
     ]
+
+
+def test_the_optimizer_counts_on_when_a_framework_stops():
+    steps, optimizer = Steps(), Optimizer()
+    steps.defer_to(Counter.TRAINER)
+    steps.record_counted(700, {})
+    for _ in range(50):
+        steps.record_optimizer_step(optimizer)
+    assert steps.current == 750
+
+    steps.record_counted(751, {})
+    steps.record_optimizer_step(optimizer)
+    assert steps.current == 751
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 import os
+import re
+import sys
 
 import pytest
 
 from rankpulse.agent import addresses, forwarding, identity, submission
-from tests.support.processes import wait_for
+from tests.support.processes import ROOT, wait_for
 
 
 @pytest.fixture
@@ -79,11 +81,45 @@ def test_pods_find_their_own_job_and_not_its_namesake_in_another_namespace(monke
     assert worker["world"]["aliases"] == []
 
 
-def test_every_variable_is_forwarded_but_those_of_one_process(given):
-    given(RANKPULSE_CA="ca.pem", RANKPULSE_LAUNCH="x", RANKPULSE_RANK_PID="1", HF_TOKEN="hush")
+@pytest.mark.parametrize(("token", "passed"), [("rp_report_1", True), ("rp_admin_1", False)])
+def test_only_the_agents_variables_and_no_stronger_token_are_forwarded(given, token, passed):
+    secrets = {"HF_TOKEN": "hush", "RANKPULSE_DB": "postgresql://me:hush@db"}
+    given(RANKPULSE_LAUNCH="x", RANKPULSE_RANK_PID="1", RANKPULSE_TOKEN=token, **secrets)
 
     assert forwarding.of_this_launch() == {
-        "RANKPULSE_CA": "ca.pem",
         "RANKPULSE_LAUNCH": "x",
         "RANKPULSE_INSIDE": "x",
+        **({"RANKPULSE_TOKEN": token} if passed else {}),
     }
+
+
+def test_every_variable_in_the_manual_is_forwarded_but_the_role(given):
+    names = set(re.findall(r"^\| `(RANKPULSE_\w+)", (ROOT / "docs/agent.md").read_text(), re.M))
+    given(**dict.fromkeys(names, "1"))
+
+    assert names - set(forwarding.of_this_launch()) == {"RANKPULSE_ROLE"}
+
+
+def test_packed_variables_attach_a_rank_with_their_text_whole(processes, server):
+    note = '5" $(id) `id` é'
+    packed = forwarding.pack({"RANKPULSE_SERVER": server.url, "RANKPULSE_LABELS": f"a=1,b={note}"})
+
+    seat = dict.fromkeys(["RANK", "LOCAL_RANK"], "0") | dict.fromkeys(
+        ["WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"], "1"
+    )
+    processes.start([sys.executable, "-c", "pass"], seat | {forwarding.PACKED: packed})
+
+    server.wait_for_state("finished")
+    assert packed.isalnum() and server.job()["labels"] == {"a": "1", "b": note}
+
+
+@pytest.mark.parametrize(
+    ("one", "shared"),
+    [({"PBS_JOBID": "7"}, {}), ({"SLURM_JOB_ID": "7"}, {"RANKPULSE_HAS_DRIVER": "1"})],
+)
+def test_a_variable_that_only_some_hosts_have_splits_no_world(given, one, shared):
+    def seat(**variables):
+        given(**variables, **shared, RANKPULSE_LAUNCH="x")
+        return identity.seat_at("tcp://node0:1", 2, 0, 0)
+
+    assert seat(**one) == seat()

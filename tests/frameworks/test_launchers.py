@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from rankpulse.agent import forwarding
 from tests.frameworks.hosts import HUB, Host, ip
 from tests.frameworks.support import JOBS, verdict, view
 from tests.support.processes import RANKPULSE, free_port, wait_for
@@ -18,7 +17,7 @@ PLAIN = JOBS / "plain.py"
 @pytest.fixture
 def server(processes):
     ip("link add hub up type bridge", f"addr add {HUB}/24 dev hub")
-    yield Server(processes, f"--host={HUB}", "--join-warning=100")
+    yield Server(processes, f"--host={HUB}", "--no-auth", "--join-warning=100")
     ip("link delete hub")
 
 
@@ -112,12 +111,15 @@ def test_an_elastic_restart_with_a_replacement_node_is_one_job(processes, server
     assert [i["culprits"] for i in server.failures() if i["kind"] == "crash"] == [[doomed]]
 
 
-def test_mpirun_on_two_hosts(processes, server, hosts, remote_shell):
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_mpirun_on_two_hosts(processes, server, hosts, remote_shell, wrapped):
     settings = {"RANKPULSE_SERVER": server.url, "RANKPULSE_LABELS": "team=speech, note=two words"}
     flags = f"--allow-run-as-root -np 2 -H node0,node1 --mca plm_rsh_agent {remote_shell}"
     flags += " -x MASTER_ADDR=node0 -x MASTER_PORT=29500"
+    if not wrapped:
+        flags += " -x RANKPULSE_SERVER -x RANKPULSE_LABELS"
     command = ["mpirun", *flags.split(), sys.executable, PLAIN, "1"]
-    hosts[0].start(command, settings | forwarding.for_mpirun(settings))
+    hosts[0].start([*RANKPULSE, "run", "--"] * wrapped + command, settings)
 
     verdict(processes, server, "stall", [1], "Rank 1 on node1", "read_batch")
     identity = server.get("jobs/1/ranks/1")["rank"]["identity"]
@@ -127,11 +129,11 @@ def test_mpirun_on_two_hosts(processes, server, hosts, remote_shell):
 def test_deepspeeds_launcher_on_two_hosts(processes, server, hosts, remote_shell):
     (processes.folder / "hostfile").write_text("node0 slots=1\nnode1 slots=1\n")
     env = {"PATH": f"{remote_shell.parent}:{os.environ['PATH']}", "PDSH_SSH_ARGS": "%h"}
-    env |= {"RANKPULSE_SERVER": server.url, "RANKPULSE_LABELS": "note=two words"}
+    env |= {"RANKPULSE_SERVER": server.url, "RANKPULSE_LABELS": 'a=1,note=5" $HOME'}
     hosts[0].start(["deepspeed", "--hostfile=hostfile", "--master_addr=node0", PLAIN, "1"], env)
 
     verdict(processes, server, "stall", [1], "Rank 1 on node1", "read_batch")
-    assert server.job()["labels"] == {"note": "two words"}
+    assert server.job()["labels"] == {"a": "1", "note": '5" $HOME'}
 
 
 @pytest.fixture

@@ -9,6 +9,9 @@ from rankpulse.agent.frameworks import openrlhf, source, verl, vllm
 from tests.frameworks.support import GPU_ONLY, SOURCE_ONLY
 from tests.support.processes import ROOT
 
+# verl puts these together from a prefix and a name.
+ASSEMBLED = ("actor/lr", "critic/lr", "critic/grad_norm")
+
 
 @pytest.fixture(autouse=True)
 def gpu_only(monkeypatch):
@@ -42,7 +45,9 @@ def test_the_megatron_that_has_a_training_loop(monkeypatch, package):
 @pytest.mark.parametrize(
     ("package", "folders", "names"),
     [
-        ("verl", ["trainer", "utils"], [key.rpartition("/")[2] for key in verl._LOGGED]),
+        ("verl", ["."], [f'"{key}"' for key in verl._LOGGED if key not in ASSEMBLED]),
+        ("verl", ["workers"], ['"lr"', '"grad_norm"']),
+        ("verl", ["trainer"], ['["metrics"], "actor/")', '["metrics"], "critic/")']),
         ("verl", ["trainer"], [f'marked_timer("{stage}"' for stage in verl._STAGES]),
         ("openrlhf", ["trainer"], [f'"{key}"' for key in openrlhf._LOGGED]),
         ("openrlhf", ["trainer"], [f"class {name}(BaseModelActor)" for name in openrlhf._ROLES]),

@@ -3,12 +3,16 @@
 import json
 import re
 import sys
+import time
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from rankpulse.cli import main
-from tests.support.processes import RANKPULSE, free_port, wait_for
-from tests.support.reports import post, report
+from rankpulse.cli import main, status, wait
+from rankpulse.client import Client
+from tests.support.processes import RANKPULSE, ROOT, free_port, wait_for
+from tests.support.reports import items, post, report
 from tests.support.server import Server
 
 
@@ -85,3 +89,23 @@ def test_doctor_passes_a_sound_node_and_names_each_fault(processes):
     server.kill()
     code, said = doctor(f"--python={sys.executable}-none")
     assert "FAIL  server: cannot use" in said and "FAIL  python: cannot run" in said
+
+
+def test_wait_follows_a_part_into_its_job_and_an_upload_answers_for_neither(processes, server):
+    for run in "ab":
+        world = {"rendezvous": run, "size": 1, "standby": "command"}
+        part = report(run=run, state={"phase": "checkpoint load"}, world=world, process=run)
+        post(server.http, part | {"identity": part["identity"] | {"groups": []}})
+    log = (ROOT / "tests/postmortem/logs/exception.log").read_bytes()
+    server.http.post("/api/v1/uploads?name=job", content=log).raise_for_status()
+    client = Client(server.url)
+    assert status.find(client, "job") == 2
+    assert items(server.http, "jobs", state="trouble") == []
+
+    def join_meanwhile(seconds):
+        ended = {"exit": {"code": 0}}
+        post(server.http, report(0, run="a", state=ended), report(1, run="b", state=ended))
+
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=join_meanwhile)
+    with mock.patch.object(wait, "time", clock):
+        assert main(["wait", "job", f"--server={server.url}", "--timeout=60"]) == 0

@@ -26,6 +26,7 @@ class Activity:
 
     def follow_this_thread(self) -> None:
         self.thread, self._native_thread = threading.get_ident(), threading.get_native_id()
+        self.working_thread = self.thread
 
     def sample(self, now: float) -> None:
         frame = sys._current_frames().get(self.thread)
@@ -36,13 +37,14 @@ class Activity:
         between_calls = actors.actor_id and (not stack or actors.phase(stack) == phases.IDLE)
         if between_calls and (working := actors.working_thread()):
             self.thread, stack = working, stacks.places(sys._current_frames().get(working))
+        self.working_thread, phase = self.thread, _phase_of(stack)
+        if phase == phases.IDLE and (helper := _at_work()):
+            self.working_thread, stack = helper
+            phase = _phase_of(stack)
         if stack != self.stack:
             self.stack, self._worked_at = stack, now
         if named := self._named_phases[-1:]:
-            phase: str | None = named[0][0][:100]
-        else:
-            phase = phases.recognise((file, function) for file, _, function in stack)
-            phase = phase or actors.phase(stack)
+            phase = named[0][0][:100]
         if phase != self._phase:
             self._phase, self._phase_since = phase, now
 
@@ -64,3 +66,16 @@ class Activity:
         if now - moved_at >= 1 and (status := procfs.status(os.getpid(), self._native_thread)):
             reading["activity"] = _THREAD_STATES.get(status.state)
         return reading
+
+
+def _phase_of(stack: list[stacks.Place]) -> str | None:
+    return phases.recognise(place[::2] for place in stack) or actors.phase(stack)
+
+
+def _at_work() -> tuple[int, list[stacks.Place]] | None:
+    """Another thread that does a framework's work. vLLM waits for the device on one."""
+    for thread, frame in sys._current_frames().items():
+        stack = stacks.places(frame)
+        if phases.is_taught_work(place[::2] for place in stack):
+            return thread, stack
+    return None

@@ -29,7 +29,8 @@ _forked = False
 
 def attach() -> None:
     global attached, attached_at
-    forwarding.receive_from_mpirun()
+    with guard.harmless():
+        forwarding.receive()
     if attached or not os.environ.get("RANKPULSE_SERVER"):
         return
     attached, attached_at = True, time.monotonic()

@@ -5,14 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-_PER_PROCESS = {"RANKPULSE_RANK_PID", "RANKPULSE_ROLE"}
+from rankpulse.agent import guard
+
+# Never a server's flags: its database's URL and its webhooks may be set in the same shell.
+_AGENTS = {
+    f"RANKPULSE_{name}"
+    for name in (
+        *("SERVER", "TOKEN", "CA", "JOB", "LABELS", "OWNER", "LAUNCH", "INSIDE", "HAS_DRIVER"),
+        *("INHERIT_TIMEOUT", "NCCL_ENTRIES", "WITNESS", "DEBUG"),
+    )
+}
+# All of them in one value that no shell and no list of exports takes apart.
+PACKED = "RANKPULSE_PACKED"
 # Open MPI passes variables that begin with this to every host, with no flag.
 _MPI = "OMPI_"
-
-
-def variables(environment: Mapping[str, str]) -> dict[str, str]:
-    ours = (name for name in environment if name.startswith("RANKPULSE_"))
-    return {name: environment[name] for name in ours if name not in _PER_PROCESS}
 
 
 def of_this_launch() -> dict[str, str]:
@@ -20,15 +26,34 @@ def of_this_launch() -> dict[str, str]:
     from rankpulse.agent import identity, launchers
 
     launch = identity.launch()
-    return variables(os.environ) | {"RANKPULSE_LAUNCH": launch, launchers.INSIDE: launch}
+    found = _variables(os.environ) | {"RANKPULSE_LAUNCH": launch, launchers.INSIDE: launch}
+    if found.get("RANKPULSE_TOKEN", "").startswith(("rp_admin_", "rp_read_")):
+        del found["RANKPULSE_TOKEN"]
+        guard.warn_once(
+            "RANKPULSE_TOKEN is not passed on, because this launcher shows it to other users. "
+            "Give the job a token with the scope report."
+        )
+    return found
+
+
+def pack(variables: dict[str, str]) -> str:
+    return os.fsencode("\0".join(f"{name}={value}" for name, value in variables.items())).hex()
 
 
 def for_mpirun(environment: Mapping[str, str]) -> dict[str, str]:
     """Copies of the variables, under names that mpirun forwards by itself."""
-    return {_MPI + name: value for name, value in variables(environment).items()}
+    return {_MPI + name: value for name, value in _variables(environment).items()}
 
 
-def receive_from_mpirun() -> None:
-    if "OMPI_COMM_WORLD_RANK" in os.environ and "RANKPULSE_SERVER" not in os.environ:
-        for name in [name for name in os.environ if name.startswith(f"{_MPI}RANKPULSE_")]:
-            os.environ.setdefault(name.removeprefix(_MPI), os.environ[name])
+def receive() -> None:
+    if packed := os.environ.pop(PACKED, None):
+        for pair in os.fsdecode(bytes.fromhex(packed)).split("\0"):
+            os.environ.setdefault(*pair.partition("=")[::2])
+    if "OMPI_COMM_WORLD_RANK" in os.environ:
+        for name in _AGENTS:
+            if (value := os.environ.get(_MPI + name)) is not None:
+                os.environ.setdefault(name, value)
+
+
+def _variables(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if name in _AGENTS}

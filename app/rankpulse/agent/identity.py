@@ -44,9 +44,8 @@ def seat_at(init_method: str | None, size: int, rank: int, index: int) -> Seat:
     if address == "env://":
         address = f"tcp://{os.environ.get('MASTER_ADDR', 'localhost')}:{os.getenv('MASTER_PORT')}"
     scope = [*(os.environ.get(name, "") for name in _SCOPES), submission.kubernetes_namespace()]
-    scope += filter(None, map(os.environ.get, ("PBS_JOBID", "LSB_JOBID")))
-    if launchers.HAS_DRIVER in os.environ:  # Then all hosts know the launch by one name.
-        scope.append(launch())
+    if launchers.HAS_DRIVER in os.environ:  # A Ray cluster can span several allocations.
+        scope = [launch()]
     return Seat(address, " ".join([*scope, str(size), str(index)]), size, rank, index)
 
 

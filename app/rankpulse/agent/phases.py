@@ -43,6 +43,17 @@ def _phase_of(file: str, function: str) -> str | None:
 def recognise(frames: Iterable[tuple[str, str]]) -> str | None:
     """The phase of a stack of (file, function), outermost first.
 
-    The outermost match wins: a dataset that calls `torch.load` is loading data.
+    The outermost match wins: a dataset that calls `torch.load` is loading data. But a loop that
+    waits for work is not idle while it does some.
     """
-    return next(filter(None, (_taught.get(frame) or _phase_of(*frame) for frame in frames)), None)
+    idle = None
+    for frame in frames:
+        if (phase := _taught.get(frame) or _phase_of(*frame)) == IDLE:
+            idle = phase
+        elif phase:
+            return phase
+    return idle
+
+
+def is_taught_work(frames: Iterable[tuple[str, str]]) -> bool:
+    return any(_taught.get(frame, IDLE) != IDLE for frame in frames)

@@ -49,7 +49,7 @@ def _frameworks() -> Iterator[tuple[str, str]]:
         if not moved:
             yield "ok", f"{name}: {version} has every hook point"
         for problem in moved:
-            yield "warn", f"{name}: in {version} a hook will be off. {problem}"
+            yield "warn", f"{name}: in {version} a hook point has moved. {problem}"
 
 
 def _recorder(distributed: Any, native: Any) -> Iterator[tuple[str, str]]:

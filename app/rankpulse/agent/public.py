@@ -20,8 +20,7 @@ def start(server: str | None = None, job: str | None = None) -> None:
             os.environ["RANKPULSE_SERVER"] = server
         if job:
             os.environ["RANKPULSE_JOB"] = job
-        if os.environ.get("RANKPULSE_SERVER"):
-            boot.attach()
+        boot.attach()
 
 
 def step(n: int, /, **metrics: object) -> None:

@@ -106,6 +106,8 @@ class Rank:
         self.enter_stage("left")
 
     def optimizer_stepped(self, optimizer: Any) -> None:
+        if self._stage == "left" and self.seat.drives:  # It used Ray only to prepare its data.
+            self.enter_stage("running")
         if self.steps.record_optimizer_step(optimizer):
             if self._collectives:
                 self._collectives.mark_step(self.steps.optimizer_steps)
@@ -273,7 +275,7 @@ class Rank:
             if "stack" in self._exit:
                 threads = [stacks.thread("MainThread", self._exit["stack"])]
         elif state["still"] >= STILL_AFTER or self._stacks_wanted:
-            threads, self._stacks_wanted = stacks.all_threads(self._activity.thread), False
+            threads, self._stacks_wanted = stacks.all_threads(self._activity.working_thread), False
         device, gpu = self._device or ("cpu", None)
         about = {
             **self._identity,

@@ -21,6 +21,8 @@ _MAX_ARRIVING = 256
 _MAX_STEP = 2**53
 # An optimizer that has been passed over this often has been replaced.
 _PASSED_OVER = 32
+# A framework that lets this many optimizer steps go by has stopped counting, or lost its hook.
+_UNCOUNTED = 32
 
 Record = tuple[int, dict[str, float]]
 
@@ -55,7 +57,7 @@ class Steps:
         self._norm: tuple[int, Any] = 0, None
         self._last: tuple[int, float] | None = None
         self._optimizer: weakref.ref[Any] | None = None
-        self._passed_over = 0
+        self._passed_over = self._uncounted = self._counted = 0
 
     def record(self, step: int, metrics: dict[str, Any]) -> None:
         """The user's own step. From the first one on, their numbers replace the optimizer's."""
@@ -81,6 +83,10 @@ class Steps:
 
     def record_counted(self, step: int, metrics: dict[str, Any]) -> None:
         """A step that the optimizer or a framework counted, with all that was told of it."""
+        self._counted, self._uncounted = step, 0
+        self._record_told(step, metrics)
+
+    def _record_told(self, step: int, metrics: dict[str, Any]) -> None:
         known = {name: value for name, value in metrics.items() if value is not None}
         metrics = self.upcoming.take() | known
         if tensors.is_sharded(metrics.get("grad_norm")):
@@ -99,6 +105,10 @@ class Steps:
         self.optimizer_steps += 1
         if self._counter is Counter.OPTIMIZER:
             self.record_counted(self.optimizer_steps, {})
+        elif self._counter is not Counter.USER:
+            self._uncounted += 1
+            if self._uncounted >= _UNCOUNTED:
+                self._record_told(self._counted + self._uncounted, {})
         return True
 
     def record_gradient_norm(self, norm: Any) -> None:

@@ -18,6 +18,7 @@ def install() -> None:
     when_imported("torch.nn.utils.clip_grad", _follow_gradient_norms)
     when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", _follow_sharded_norms)
     when_imported("torch.amp.grad_scaler", _follow_loss_scaling)
+    when_imported("torch.distributed.fsdp.sharded_grad_scaler", _follow_loss_scaling)
     when_imported("torch.distributed.algorithms.join", _follow_uneven_inputs)
     when_imported("torch.cuda.graphs", _follow_graph_capture)
 
@@ -60,7 +61,8 @@ def _follow_loss_scaling(module: Any) -> None:
         if boot.rank and scaler.is_enabled():
             boot.rank.steps.finiteness.loss_is_scaled = True
 
-    observe(module.GradScaler, "unscale_", before=scaling)
+    # FSDP's scaler overrides this, and never calls its parent's.
+    observe(getattr(module, "ShardedGradScaler", module.GradScaler), "unscale_", before=scaling)
 
 
 def _follow_uneven_inputs(module: Any) -> None:

@@ -66,12 +66,15 @@ def about(alert: Alert, incident: IncidentRecord, job: Job | None, site: str, no
 
 def _facts(incident: IncidentRecord, job: Job | None, now: float) -> dict[str, str]:
     picture = incident.picture
-    about_job = [wording.count(incident.world_size, "rank")]
+    size = job.world_size if job and incident.role else incident.world_size
+    about_job = [wording.count(size, "rank")]
     if incident.step is not None:
         about_job.append(f"step {incident.step:,}")
     if job:
         about_job += filter(None, [job.owner, job.scheduler_id])
     facts = {"Job": f"{incident.job_name} ({', '.join(about_job)})"}
+    if incident.role:
+        facts["World"] = f"{incident.role} ({wording.count(incident.world_size, 'rank')})"
     named = [f"rank {c.rank} on {c.host} ({c.device})" for c in picture.culprits[:_CULPRITS_NAMED]]
     if named and (more := len(incident.culprits) - len(named)):
         named.append(f"{more:,} more")

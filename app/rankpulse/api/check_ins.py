@@ -61,7 +61,8 @@ def _answer(database: Database, asked: CheckIn) -> Orders:
         found = incidents.open_in_jobs(connection, [job.id]) if job else []
     critical = [each for each in found if each.severity == "critical"]
     orders = Orders(abort=_abort(database, critical, asked.abort_on, time.time()))
-    if failure := next((each for each in critical if each.is_failure), None):
+    failure = next((each for each in critical if each.is_failure), None)
+    if failure and job and job.state != "finished":
         orders.output = "wanted"
         if asked.output:
             _keep_output(database, failure.id, asked.host, asked.output)

@@ -21,6 +21,7 @@ from rankpulse.api.common import (
 )
 from rankpulse.api.views import WorldBrief, brief
 from rankpulse.store import deletion, incidents, jobs, worlds
+from rankpulse.store.attempts import SET_ASIDE
 
 router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"])
 
@@ -94,7 +95,7 @@ def list_attempts(db: Db, job: FoundJob, cursor: Cursor = None, limit: Limit = 1
     """A job's attempts, newest first, each with its worlds."""
     attempts: dict[int, Attempt] = {}
     for row in worlds.of_job(db, job.id):
-        if cursor is None or row.attempt < cursor:
+        if row.attempt != SET_ASIDE and (cursor is None or row.attempt < cursor):
             attempts.setdefault(row.attempt, Attempt(row.attempt, [])).worlds.append(brief(row))
     found = [attempts[number] for number in sorted(attempts, reverse=True)]
     return json_reply(AttemptPage(*page_of(found, limit, lambda each: each.number)))

@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 from rankpulse import agent
+from rankpulse.agent import forwarding
 from rankpulse.cli.options import DEFAULT_SERVER, Failure, flag, switch
 from rankpulse.wrapper import abort, tail
 
@@ -44,6 +45,7 @@ def main(options: argparse.Namespace) -> int:
     }
     if options.job:
         environment["RANKPULSE_JOB"] = options.job
+    environment |= forwarding.for_mpirun(environment)
     if not options.no_output:
         tail.start(environment)
     # Python ignores these two, and the command would inherit that.

@@ -33,8 +33,9 @@ def main(options: argparse.Namespace) -> int:
 
 
 def find(client: Client, wanted: str) -> int | None:
-    if named := client.get("/api/v1/jobs", name=wanted, limit=1)["items"]:
-        return int(named[0]["id"])
+    if named := client.get("/api/v1/jobs", name=wanted)["items"]:
+        # An upload of an earlier run's log must not answer for the job itself.
+        return int(min(named, key=lambda job: job["labels"].get("source") == "files")["id"])
     similar = client.get("/api/v1/jobs", q=wanted[:200])["items"]
     if scheduled := [job["id"] for job in similar if job["scheduler_id"] == wanted != ""]:
         return int(scheduled[0])

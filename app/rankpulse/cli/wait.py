@@ -42,7 +42,9 @@ def main(options: argparse.Namespace) -> int:
                     return status.show(found, options.json)
         except Refused as problem:
             situation = f"cannot ask {client.address}: {problem}"
-            if 400 <= problem.status < 429:
+            if problem.status == 404 and job_id:  # It was one host's part of a job, now joined.
+                job_id, situation = None, ""
+            elif 400 <= problem.status < 429:
                 raise Failure(situation, status.UNKNOWN) from None
         if situation and situation != told:
             print(f"rankpulse: {situation}; still waiting", file=sys.stderr)

@@ -36,9 +36,9 @@ def of_actors(world: World, driver: Rank) -> World:
     times = [rank.seen_at for rank in killed]
     all_at_once = not world.alive and times and max(times) - min(times) < TOGETHER
     if all_at_once and origin is None and not has_own_death(world):
-        fate = Exit(code=0) if end is None or end.clean else _DISMISSED
+        fate = Exit(code=0) if (end is None or end.clean) and not world.standing else _DISMISSED
         return _with(world, [_ended(rank, fate) for rank in killed])
-    fate = Exit(code=0) if end and end.clean and not world.alive else _DISMISSED
+    fate = Exit(code=0) if end and end.clean and not (world.alive or world.standing) else _DISMISSED
     changed = [_ended(rank, fate) for rank in killed if rank.seen_at > released_at - _CLOCK_ERROR]
     return _with(world, changed + (_fatal(world, origin, released_at) if origin else []))
 

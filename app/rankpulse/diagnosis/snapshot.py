@@ -94,6 +94,7 @@ class History(msgspec.Struct):
     gap: float = 0
     longest_gap: float = 0
     drift: Drift | None = None
+    uncalled_for: float = 0  # How long all its ranks have waited for a driver to call them.
 
 
 @dataclass

@@ -18,9 +18,9 @@ class Team:
     role: str = ""
     number: int | None = None  # The world's id, where its role alone does not tell it apart.
     drivers: list[Rank] = field(default_factory=list)
-    # These two are known only to drivers.
-    others_idle_for: float = math.inf
+    others_idle_for: float = math.inf  # Known only to drivers.
     others_failed: bool = False
+    outlived: bool = False  # It has failed, and the driver has carried on without it.
     set_aside: bool = False
 
     @property

@@ -33,19 +33,23 @@ def diagnose(world: World, team: Team | None, now: float) -> Diagnosis:
     elif team.driver:
         judged = actor_fates.of_actors(world, team.driver)
     found = engine.diagnose(judged, now)
+    found.history = msgspec.structs.replace(found.history, uncalled_for=_uncalled_for(judged))
+    if team.outlived and found.state != "running":
+        return replace(found, failure=None, advisories=[])
     failure = found.failure
-    if failure and team.role in DRIVERS and _failed_by_an_actor(judged):
-        if team.others_failed or now - judged.heard_at < _ORIGIN_SECONDS:
-            return replace(found, failure=None, recovered=True)
-        failure = msgspec.structs.replace(
-            failure,
-            culprits=[],
-            advice="The error came from an actor that reports no failure. Read Ray's log of it.",
-        )
+    if failure and team.role in DRIVERS and (advice := _passed_on(judged)):
+        if team.others_failed:  # A verdict given before the other world's is taken back.
+            mistaken = world.standing is not None and world.standing.kind == failure.kind
+            return replace(found, failure=None, recovered=mistaken)
+        if now - judged.heard_at < _ORIGIN_SECONDS:
+            return replace(found, failure=None, recovered=False)
+        failure = msgspec.structs.replace(failure, culprits=[], advice=advice)
+    elif failure and team.others_failed and _is_fallout(failure, judged):
+        failure = None
     if failure and _is_expected_pause(failure, judged, team):
         failure = None
         found.recovered |= world.standing is not None and _is_pause(world.standing)
-    if failure and _may_be_dismissal(judged, team, now):
+    if failure and (_may_be_dismissal(judged, team, now) or _is_lost_with_driver(found, team)):
         failure = None
     return replace(
         found,
@@ -54,8 +58,23 @@ def diagnose(world: World, team: Team | None, now: float) -> Diagnosis:
     )
 
 
-def _failed_by_an_actor(world: World) -> bool:
-    return any(rank.state.exit and rank.state.exit.from_actor for rank in world.ranks.values())
+def _uncalled_for(world: World) -> float:
+    return min((r.state.still if r.state.phase == IDLE else 0 for r in world.alive), default=0)
+
+
+def _passed_on(world: World) -> str | None:
+    """The advice for a driver that died of what befell its actors."""
+    for end in map(exit_of, world.ended):
+        if end.from_actor:
+            return "The error came from an actor that reports no failure. Read Ray's log of it."
+        if "GetTimeoutError" in (end.error or "").partition(":")[0]:
+            return "It gave up waiting for an actor. Read the other worlds' stacks."
+    return None
+
+
+def _is_fallout(failure: Verdict, world: World) -> bool:
+    """Its ranks have only lost their connections, as to another world in a weight sync."""
+    return failure.kind == "comm_hang" and not failure.culprits and bool(world.ended)
 
 
 def _is_pause(failure: Verdict) -> bool:
@@ -84,6 +103,13 @@ def _may_be_dismissal(world: World, team: Team, now: float) -> bool:
     if released and all(exit_of(rank).signal == "SIGTERM" for rank in killed):
         return True
     return now - min(rank.seen_at for rank in killed) < TOGETHER
+
+
+def _is_lost_with_driver(found: Diagnosis, team: Team) -> bool:
+    driver, world = team.driver, found.world
+    if found.state != "lost" or team.role == DRIVER or driver is None or driver.state.exit:
+        return False
+    return abs(driver.seen_at - world.heard_at) < world.settings.silence
 
 
 def _placed(verdict: Verdict, team: Team, standing: Verdict | None) -> Verdict:

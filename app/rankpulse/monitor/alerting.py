@@ -47,7 +47,11 @@ def _announce(
     connection: Connection, destination: Destination, job: Job, incident: Incident, now: float
 ) -> None:
     if incident.is_failure and alerts.other_world_announced(
-        connection, destination.name, incident.world_id, incident.opened_at - SAME_NEWS_SECONDS
+        connection,
+        destination.name,
+        incident.world_id,
+        incident.severity,
+        incident.opened_at - SAME_NEWS_SECONDS,
     ):
         return  # Asked again at each check, so it is announced if it outlasts the other.
     series = digest(repr((job.name, job.owner, incident.kind, incident.severity)))

@@ -9,8 +9,9 @@ from rankpulse.diagnosis.causes import cause_of
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.patience import LONG_PHASES
 from rankpulse.diagnosis.snapshot import Rank, World
+from rankpulse.diagnosis.team import DRIVERS
 from rankpulse.diagnosis.verdict import GATHERING_SECONDS, SEVERITIES, Verdict
-from rankpulse.store import hosts, incidents
+from rankpulse.store import hosts, incidents, teams
 from rankpulse.store.incidents import Incident
 from rankpulse.store.worlds import WorldRow
 from rankpulse.views.view import Picture, picture_of
@@ -71,6 +72,21 @@ def reconcile(
         if world.superseded and settled:
             _resolve(connection, number, now, "Closed: the job has restarted.", recovered=False)
     return incidents.with_ids(connection, [*touched, *ends])
+
+
+def follow_team(connection: Connection, world: WorldRow, found: Diagnosis, now: float) -> None:
+    """What befalls one world of a job can change what the others' ends meant."""
+    if world.role not in DRIVERS:
+        if found.failure and found.world.standing is None:
+            teams.wake_others(connection, world)  # The driver may have died of this.
+        return
+    for rank in found.world.ranks.values():
+        if rank.state.exit and not rank.state.exit.clean:
+            if (world.state == "running" or found.recovered) and rank.state.exit.from_actor:
+                teams.wake_others(connection, world)  # That actor's kill looked like a dismissal.
+            continue
+        for number in teams.left_behind(connection, world, rank.seen_at - rank.still):
+            _resolve(connection, number, now, "Closed: the driver has carried on.", recovered=False)
 
 
 def _open(

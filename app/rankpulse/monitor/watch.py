@@ -12,7 +12,7 @@ from rankpulse.diagnosis.settings import Settings
 from rankpulse.diagnosis.teamwork import diagnose
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.monitor import alerting, pacing
-from rankpulse.monitor.incidents import draw_evidence, reconcile
+from rankpulse.monitor.incidents import draw_evidence, follow_team, reconcile
 from rankpulse.store import incidents, replicas, teams, views, worlds
 from rankpulse.store.database import Database
 from rankpulse.store.mirror import Mirror
@@ -66,6 +66,8 @@ class Watch:
                 return
             if not worlds.save(connection, row, found, interval, rest):
                 return
+            if row.role:
+                follow_team(connection, row, found, now)
             if standing or found.verdicts:
                 touched = reconcile(connection, row, found, pictures, now, rest)
                 alerting.queue(connection, post.destinations, touched, now)

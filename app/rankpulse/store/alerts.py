@@ -60,7 +60,7 @@ def in_series(connection: Connection, destination: str, series: str, since: floa
 
 
 def other_world_announced(
-    connection: Connection, destination: str, world_id: int, since: float
+    connection: Connection, destination: str, world_id: int, severity: str, since: float
 ) -> bool:
     """Whether another world of the same attempt has an announced failure that did not recover."""
     own, other = worlds.alias(), worlds.alias()
@@ -71,7 +71,7 @@ def other_world_announced(
         (incidents.c.world_id == other.c.id) & (incidents.c.topic == "failure"),
         ~incidents.c.recovered,
         (alerts.c.incident_id == incidents.c.id) & (alerts.c.destination == destination),
-        (alerts.c.event == "critical") & (alerts.c.status != "failed"),
+        alerts.c.event.in_([severity, "critical"]) & (alerts.c.status != "failed"),
         alerts.c.queued_at > since,
     )
     return bool(connection.scalar(select(found)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from rankpulse.diagnosis.readings import Identity
 from rankpulse.diagnosis.team import DRIVER
@@ -136,6 +136,9 @@ def _set_aside(connection: Connection, job_id: int) -> bool:
 
 
 def _merge(connection: Connection, job_id: int, into: int) -> None:
+    both = jobs.c.id.in_([job_id, into])
+    muted_until = connection.scalar(select(func.max(jobs.c.muted_until)).where(both))
+    connection.execute(update(jobs).where(both).values(muted_until=muted_until))
     for table in (worlds, launches, incidents, alerts):
         connection.execute(update(table).where(table.c.job_id == job_id).values(job_id=into))
     connection.execute(delete(jobs).where(jobs.c.id == job_id))

@@ -30,6 +30,7 @@ class Incident(Verdict, kw_only=True):
     muted_until: float | None = None
     recovered: bool = False  # It ended by itself, and not with a restart or a deletion.
     aborted_at: float | None = None  # When `rankpulse run --abort-on` was told to end the job.
+    role: str = ""  # Its world's, in a job of several.
 
     @property
     def verdict(self) -> Verdict:
@@ -98,9 +99,11 @@ def open_in_world(connection: Connection, world_id: int) -> dict[str, Incident]:
 
 
 def open_in_jobs(connection: Connection, job_ids: list[int]) -> list[Incident]:
-    """The gravest first."""
+    """The gravest first, and of equals those with a culprit."""
     found = _load(connection, incidents.c.job_id.in_(job_ids), incidents.c.resolved_at.is_(None))
-    return sorted(found, key=lambda each: (not each.is_failure, -SEVERITIES.index(each.severity)))
+    return sorted(
+        found, key=lambda i: (not i.is_failure, -SEVERITIES.index(i.severity), not i.culprits)
+    )
 
 
 def of_job(connection: Connection, job_id: int, before: int | None, limit: int) -> list[Incident]:
@@ -143,7 +146,7 @@ def open_new(
     connection: Connection, world_id: int, verdict: Verdict, picture: Picture, now: float
 ) -> int:
     origin = connection.execute(
-        select(jobs.c.id, jobs.c.name, jobs.c.simulated, worlds.c.size, worlds.c.step)
+        select(jobs.c.id, jobs.c.name, jobs.c.simulated, *worlds.c["size", "step", "role"])
         .join(worlds)
         .where(worlds.c.id == world_id)
     ).one()
@@ -153,6 +156,7 @@ def open_new(
         simulated=origin.simulated,
         world_id=world_id,
         world_size=origin.size,
+        role=origin.role,
         step=origin.step,
         topic=topic_of(verdict),
         timeline="[]",

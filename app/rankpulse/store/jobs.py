@@ -87,6 +87,7 @@ def counts(connection: Connection) -> dict[str, int]:
 def _in_trouble(*conditions: Any) -> Any:
     unresolved = incidents.c.job_id == jobs.c.id, incidents.c.resolved_at.is_(None)
     ended_badly = jobs.c.state.in_(["failed", "lost"]) & (jobs.c.heard_at > time.time() - _RECENT)
+    ended_badly &= ~_has_label("source=files")
     return ((jobs.c.state == "running") | ended_badly) & exists().where(*unresolved, *conditions)
 
 

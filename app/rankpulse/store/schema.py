@@ -226,6 +226,7 @@ incidents = Table(
     Column("recovered", Boolean, nullable=False, server_default=false()),
     Column("aborted_at", Double),
     Column("outputs", Text, nullable=False, server_default="{}"),  # By host.
+    Column("role", Text, nullable=False, server_default=""),
     sqlite_autoincrement=True,
 )
 

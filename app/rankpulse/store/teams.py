@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, exists, select
+from sqlalchemy import Connection, exists, select, update
 
 from rankpulse.diagnosis.readings import Identity, State
-from rankpulse.diagnosis.snapshot import Rank
-from rankpulse.diagnosis.team import DRIVER, DRIVERS, IDLE, Team
+from rankpulse.diagnosis.snapshot import History, Rank
+from rankpulse.diagnosis.team import DRIVER, DRIVERS, Team
 from rankpulse.store.attempts import SET_ASIDE
 from rankpulse.store.schema import incidents, ranks, worlds
 
-_MAX_DRIVERS, _MAX_SAMPLED = 8, 64
+# A driver that is still moving this long after a world's failure has dealt with it.
+CARRIED_ON = 60.0
+_MAX_DRIVERS, _MAX_SAMPLED = 8, 1024
+_UNRESOLVED = incidents.c.resolved_at.is_(None)
 
 
 def load(connection: Connection, row: Any) -> Team | None:
@@ -33,25 +37,42 @@ def load(connection: Connection, row: Any) -> Team | None:
     ]
     namesake = exists().where(*attempt, worlds.c.role == role, worlds.c.id != row.id)
     number = row.id if connection.scalar(select(namesake)) else None
-    team = Team(role, number, drivers)
+    failures = select(incidents.c.id).join(worlds, worlds.c.id == incidents.c.world_id)
+    failures = failures.where(*attempt, incidents.c.topic == "failure")
+    recent = incidents.c.ended_at.is_(None) | (incidents.c.ended_at > row.heard_at - CARRIED_ON)
+    elsewhere = worlds.c.id != row.id, incidents.c.severity == "critical", _UNRESOLVED, recent
+    closed = worlds.c.id == row.id, ~_UNRESOLVED, incidents.c.ended_at.is_not(None)
+    asked = select(failures.where(*elsewhere).exists(), failures.where(*closed).exists())
+    others_failed, outlived = connection.execute(asked).one()
+    team = Team(role, number, drivers, others_failed=others_failed, outlived=outlived)
     if role in DRIVERS:
         # The driver waits for its controller as a controller waits for the rest.
         led = worlds.c.role.not_in([DRIVER, role]), worlds.c.state == "running"
-        sampled = connection.execute(firsts.where(*led).limit(_MAX_SAMPLED))
-        for state in (_decode(each.state, State) for each in sampled):
-            idle_for = state.still if state.phase == IDLE else 0
-            team.others_idle_for = min(team.others_idle_for, idle_for)
-        failure = incidents.c.topic == "failure", incidents.c.severity == "critical"
-        elsewhere = incidents.c.job_id == row.job_id, incidents.c.world_id != row.id
-        standing = exists().where(*failure, *elsewhere, incidents.c.resolved_at.is_(None))
-        team.others_failed = bool(connection.scalar(select(standing)))
+        sampled = select(worlds.c.history).where(*attempt, *led).limit(_MAX_SAMPLED)
+        idle = (_decode(each, History).uncalled_for for each in connection.scalars(sampled))
+        team.others_idle_for = min(idle, default=math.inf)
     return team
 
 
+def left_behind(connection: Connection, row: Any, moved_at: float) -> list[int]:
+    """The open incidents of worlds that ended long before the driver `row` last moved."""
+    others = worlds.c.job_id == row.job_id, worlds.c.attempt == row.attempt, worlds.c.id != row.id
+    found = select(incidents.c.id).join(worlds, worlds.c.id == incidents.c.world_id)
+    old = incidents.c.ended_at < moved_at - CARRIED_ON
+    return list(connection.scalars(found.where(*others, _UNRESOLVED, old)))
+
+
+def wake_others(connection: Connection, row: Any) -> None:
+    others = worlds.c.job_id == row.job_id, worlds.c.attempt == row.attempt, worlds.c.id != row.id
+    connection.execute(update(worlds).where(*others).values(watched=True))
+
+
 def deciding(attempt: Sequence[Any]) -> Sequence[Any]:
-    """The worlds whose states make the job's. A driver that ends well has dealt with the rest."""
+    """Those whose states make the job's. A driver that ends well has dealt with its actors."""
     if any(world.role == DRIVER and world.state == "finished" for world in attempt):
-        return [world for world in attempt if world.state in ("running", "finished")]
+        return [
+            world for world in attempt if world.state in ("running", "finished") or not world.role
+        ]
     return attempt
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, bindparam, func, select, update
+from sqlalchemy import Connection, bindparam, exists, func, select, update
 
 from rankpulse.diagnosis.engine import Diagnosis
 from rankpulse.diagnosis.readings import State
 from rankpulse.store import bulk, teams
 from rankpulse.store.database import document
-from rankpulse.store.schema import jobs, ranks, worlds
+from rankpulse.store.schema import incidents, jobs, ranks, worlds
 
 # Of an attempt's worlds, the first state found here is the job's.
 _PRECEDENCE = ("running", "failed", "lost", "cancelled", "finished")
@@ -63,6 +63,18 @@ _ATTEMPT = (
     select(worlds)
     .join(jobs)
     .where(jobs.c.id == bindparam("job"), worlds.c.attempt == jobs.c.attempt)
+)
+# A script may run two launchers side by side, which looks like a restart.
+_BESIDE = select(
+    exists().where(
+        worlds.c.job_id == bindparam("job"),
+        worlds.c.state == "running",
+        worlds.c.heard_at > bindparam("after"),
+        ~worlds.c.standby,
+        ~exists()
+        .where(incidents.c.world_id == worlds.c.id, incidents.c.topic == "failure")
+        .correlate(worlds),
+    )
 )
 _SAVE_JOB = update(jobs).where(jobs.c.id == bindparam("job"))
 _REFUSED = """
@@ -133,13 +145,18 @@ def save(
         return False
     if not (attempt := connection.execute(_ATTEMPT, {"job": row.job_id}).all()):
         return True
-    leader = teams.pacemaker(attempt)
+    leader, heard_at = teams.pacemaker(attempt), max(each.heard_at for each in attempt)
+    state = min((each.state for each in teams.deciding(attempt)), key=_PRECEDENCE.index)
+    if state != "running" and connection.scalar(
+        _BESIDE, {"job": row.job_id, "after": heard_at - 5}
+    ):
+        state = "running"
     summed_up = {
-        "state": min((each.state for each in teams.deciding(attempt)), key=_PRECEDENCE.index),
+        "state": state,
         "world_size": teams.rank_count(attempt),
         "step": leader.step,
         "step_time": leader.step_time,
-        "heard_at": max(each.heard_at for each in attempt),
+        "heard_at": heard_at,
     }
     connection.execute(_SAVE_JOB, summed_up | {"job": row.job_id})
     return True

@@ -24,8 +24,7 @@ _GRID_GROUPS = {
 
 
 def _launching(self: Any) -> None:
-    for name, value in forwarding.of_this_launch().items():
-        self.add_export(name, value)
+    self.add_export(forwarding.PACKED, forwarding.pack(forwarding.of_this_launch()))
 
 
 def _name_groups(self: Any) -> None:

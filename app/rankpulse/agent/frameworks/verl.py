@@ -54,7 +54,9 @@ def _timing(result: AbstractContextManager[Any], name: str) -> AbstractContextMa
 
 @contextmanager
 def _staged(timer: AbstractContextManager[Any], stage: str) -> Iterator[Any]:
-    with public.phase(stage), timer as entered:
+    # As a decorator it is entered for every call, and each needs a timer of its own.
+    fresh = getattr(timer, "_recreate_cm", lambda: timer)()
+    with public.phase(stage), fresh as entered:
         yield entered
 
 

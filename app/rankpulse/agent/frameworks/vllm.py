@@ -16,6 +16,7 @@ _GROUPS = {
     "dcp": "decode context parallel",
     "pcp": "prefill context parallel",
 }
+_recovers = False
 
 
 def _joining() -> None:
@@ -32,19 +33,37 @@ def _forward_pass() -> None:
         boot.rank.note_progress()
 
 
+def _started(self: Any) -> None:
+    global _recovers
+    _recovers = self.parallel_config.enable_fault_tolerance
+
+
 def _failed(error: BaseException) -> None:
-    """The worker catches this and lives on, but its engine never recovers."""
-    if isinstance(error, Exception):
-        exits.end(error)
+    """The worker catches this and lives on, but without fault tolerance its engine is dead."""
+    if isinstance(error, Exception) and boot.rank:
+        if _recovers:
+            boot.rank.note_raised(error)
+        else:
+            exits.end(error)
 
 
 _STATE, _WORKER = "vllm.distributed.parallel_state", "vllm.v1.worker.gpu_worker"
 HOOKS = (
     Hook(_STATE, "init_distributed_environment", before=_joining),
     Hook(_STATE, "GroupCoordinator.__init__", after=_group_created, uses=("device_group", "tp")),
+    Hook(_WORKER, "Worker.init_device", before=_started, uses=("parallel_config",)),
     Hook(_WORKER, "Worker.execute_model", _forward_pass, failed=_failed, phase="forward pass"),
     Hook(_WORKER, "Worker.sample_tokens", failed=_failed, phase="sampling"),
     Hook(_WORKER, "Worker.compile_or_warm_up_model", phase="compilation"),
+    # Under async scheduling, the wait for the device and its errors come here.
+    Hook("vllm.v1.executor.multiproc_executor", "WorkerProc.enqueue_output", phase="forward pass"),
+    Hook(
+        "vllm.v1.worker.gpu.async_utils",
+        "AsyncOutput.get_output",
+        failed=_failed,
+        phase="forward pass",
+    ),
+    Hook("vllm.v1.engine.core", "EngineCoreProc._handle_client_request", phase="request"),
     Hook("vllm.v1.engine.core", "EngineCoreProc._process_input_queue", phase=phases.IDLE),
     Hook(
         "vllm.distributed.device_communicators.shm_broadcast",

@@ -9,6 +9,7 @@ import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_SWITCHES = ("RANKPULSE_SERVER", "RANKPULSE_PACKED", "OMPI_RANKPULSE_SERVER")
 
 
 def _load(spec):  # type: ignore[no-untyped-def]  # Old interpreters parse this file too.
@@ -18,7 +19,7 @@ def _load(spec):  # type: ignore[no-untyped-def]  # Old interpreters parse this 
 
 
 try:
-    if sys.version_info >= (3, 10) and os.environ.get("RANKPULSE_SERVER"):
+    if sys.version_info >= (3, 10) and any(map(os.environ.get, _SWITCHES)):
         if "rankpulse" not in sys.modules:
             # By path, so that the packages installed beside it stay out of the job's reach.
             _root = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))

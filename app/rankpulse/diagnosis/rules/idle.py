@@ -8,6 +8,9 @@ from rankpulse.diagnosis.team import IDLE
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.diagnosis.waits import Waits
 
+# An inference engine takes no steps. In these phases it is past its start-up.
+_SERVING = ("forward pass", "sampling")
+
 
 def idle_for(world: World) -> float:
     ranks = world.alive
@@ -31,7 +34,7 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
         return None
     if any("rollout" in (rank.state.phase or "").lower() for rank in world.alive):
         return None
-    stepped = any(rank.state.step is not None for rank in world.alive)
+    stepped = any(r.state.step is not None or r.state.phase in _SERVING for r in world.alive)
     critical = stepped and seconds >= max(settings.idle_critical, 3 * world.history.longest_gap)
     places: dict[str, list[int]] = {}
     for rank in world.alive:
