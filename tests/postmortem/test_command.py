@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -44,6 +45,17 @@ def test_a_missing_file_is_named():
     result = analyze("absent.log")
 
     assert (result.returncode, result.stderr) == (1, "rankpulse: absent.log does not exist\n")
+
+
+def test_a_reader_that_has_left_is_no_error():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as output:
+        result = subprocess.run(
+            [*RANKPULSE, "analyze"], input=b"a", stdout=output, stderr=subprocess.PIPE, timeout=120
+        )
+
+    assert (result.returncode, b"Error" in result.stderr) == (0, False)
 
 
 def test_a_jobs_text_cannot_steer_the_terminal_or_become_markup(tmp_path):

@@ -238,3 +238,14 @@ def test_the_errors_of_all_logs_together_are_limited(tmp_path, monkeypatch):
 
     with pytest.raises(BadInput, match="more than 3 errors"):
         analyzed_log(tmp_path, STALL.log)
+
+
+def test_the_launchers_times_order_the_errors_of_two_hosts(tmp_path):
+    summary = "".join(CASES["exception-without-prefix"].log.splitlines(keepends=True)[6:])
+    later = summary.replace("11:41", "11:45").replace(": 9 (", ": 1 (")
+    logs = {
+        "host0.log": f"[rank1]: FileNotFoundError: shard 9\n{later}",
+        "host1.log": f"[rank9]: OSError: the disk is full\n{summary}",
+    }
+
+    assert gist(analyzed_logs(tmp_path, logs)) == ("crash", [9])

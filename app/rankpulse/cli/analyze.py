@@ -51,8 +51,19 @@ def main(options: argparse.Namespace) -> int:
         text = report.as_markdown(analysis)
     else:
         text = report.as_text(analysis, min(100, shutil.get_terminal_size().columns))
-    sys.stdout.buffer.write(f"{text}\n".encode())
+    _write(text)
     return 0
+
+
+def _write(text: str) -> None:
+    try:
+        # Not through `sys.stdout`, which would fail again at exit, and may not be UTF-8.
+        with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+            output.write(f"{text}\n".encode())
+    except BrokenPipeError:
+        pass  # Its reader, such as `head`, has seen enough.
+    except OSError as error:
+        raise Failure(f"cannot write the report: {error.strerror}") from None
 
 
 class _Progress:

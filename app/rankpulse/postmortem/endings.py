@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import replace
@@ -56,6 +57,7 @@ class Endings:
         self._timeouts += facts.of(Absence)
         self._first_timeout = earliest(self._timeouts) if self._timeouts else None
         self._dismissed = {fact.line.pid: fact for fact in reversed(facts.of(Dismissal))}
+        self._aftermath = _aftermath(facts, self._first_timeout)
         self._alive_at_timeout = {fact.rank: fact for fact in reversed(facts.of(DumpSignal))}
         symptoms = [*self._timeouts, *facts.of(Arrival), *facts.of(Fingerprint)]
         symptoms += [trouble for trouble in facts.of(Trouble) if trouble.kind != "warning"]
@@ -137,7 +139,10 @@ class Endings:
             return why == "killed" or first.precedes(death)
         if death.rank is None:
             return first.precedes(death) and why not in _MEMORY
-        # Logs get joined in any order, so only the rank's own lines show that it was still alive.
+        # Logs get joined in any order. One is in time order where its ranks' lines alternate.
+        after = self._aftermath
+        if after and after[0].precedes(death) and death.precedes(after[-1]):
+            return True
         alive = self._alive_at_timeout.get(death.rank)
         return alive is not None and alive.precedes(death)
 
@@ -170,6 +175,19 @@ def _is_mute(death: Death) -> bool:
     """Victims end in these two ways as well, and the lines that would tell may be missing."""
     end = death.exit
     return not (end.error or end.output) and (end.signal == "SIGABRT" or end.code == 1)
+
+
+def _aftermath(facts: Facts, timeout: Fact | None) -> list[Fact]:
+    """What a rank said from its timeout on. A bug report may quote that line ahead of the log."""
+    if timeout is None or timeout.rank is None:
+        return []
+    said: list[Fact] = []
+    for fact in facts:
+        reported = isinstance(fact, Death) and fact.launcher
+        if (fact.line.file, fact.rank) == (timeout.line.file, timeout.rank) and not reported:
+            said = [] if fact.line.text == timeout.line.text else said
+            said.append(fact)
+    return said
 
 
 def _is_unnamed_kernel_kill(death: Death) -> bool:
@@ -207,7 +225,8 @@ def _merged(accounts: list[Death]) -> Death:
         pid=next((each.line.pid for each in accounts if each.line.pid), 0),
     )
     blamed = any(each.blamed for each in accounts)
-    return replace(lead, line=line, frames=next(stacks, Frames()), blamed=blamed)
+    at = min((each.line.at for each in accounts if each.launcher and each.line.at), default=None)
+    return replace(lead, line=line, frames=next(stacks, Frames()), blamed=blamed, reported_at=at)
 
 
 def signature(death: Death) -> object:
@@ -221,7 +240,9 @@ def _first(own: list[Death]) -> list[Death]:
     if not own:
         return []
     best = min(map(_doubt, own))
-    lead = earliest([death for death in own if _doubt(death) == best])
+    likeliest = [death for death in own if _doubt(death) == best]
+    # Tracebacks have no time, so only the launchers' reports order those of different files.
+    lead = earliest(sorted(likeliest, key=lambda death: death.reported_at or math.inf))
     out_of_memory = [death for death in own if death.exit.host_oom]
     killed = [death for death in _named(own) if cause(death) == "killed"]
     if out_of_memory and killed and cause(lead) in ("killed", "host_oom"):
@@ -243,6 +264,8 @@ def _first(own: list[Death]) -> list[Death]:
 
 def _doubt(death: Death) -> int:
     """Victims and helper processes raise errors too. A launcher's report alone says least."""
+    if "access of peer GPU memory" in (death.exit.error or ""):
+        return 1  # The broken GPU is as likely to be that peer.
     if cause(death) in (*_MEMORY, "device"):
         return 0
     if death.rank is not None:

@@ -131,6 +131,7 @@ class Stack(Fact):
 class Death(Stack):
     exit: Exit
     launcher: str = ""  # Who reports it, if the process itself does not.
+    reported_at: float | None = None  # When a launcher saw the process end.
     blamed: bool = False  # The launcher calls it the cause.
     maybe_caught: bool = False  # A traceback that the code itself may have printed.
     handled: bool = False  # No more than an `except` block's print, or a line with no traceback.

@@ -27,6 +27,7 @@ _RULES = (death, waits, disagreement, absence, oom_kill, broken, timeout, silent
 def judge(scene: Scene) -> Diagnosis:
     failure: Verdict | None = next(filter(None, (rule.find(scene) for rule in _RULES)), None)
     if failure:
+        _doubt_the_count(scene, failure)
         failure.since = failure.aborts_at = None
         for evidence in failure.evidence:
             if evidence.stack and (source := scene.stack_source(evidence.stack)):
@@ -46,6 +47,14 @@ def judge(scene: Scene) -> Diagnosis:
         wants_operations=False,
         recovered=False,
     )
+
+
+def _doubt_the_count(scene: Scene, failure: Verdict) -> None:
+    merged = [each for each in scene.timeouts if "x across cluster]" in each.line.text]
+    if merged and failure.kind == "desync" and failure.culprits and not scene.dumps:
+        failure.culprits = []
+        text = "Ray merged lines, so the minority may not be one. RAY_DEDUP_LOGS=0 keeps them all."
+        failure.evidence[-1] = merged[0].cited(text)
 
 
 def _against_the_launcher(scene: Scene, failure: Verdict) -> list[Evidence]:

@@ -64,6 +64,7 @@ class Line:
     order: int = 0  # Among messages that have run together on one line.
     rank: int | None = None  # Always global.
     outer_rank: int | None = None  # The first of two `[rankN]:` prefixes.
+    teed: bool = False  # No space follows its only `[rankN]:`, so torchrun may have put it there.
     stream: str = ""  # Its launchers' prefixes. One stream may carry several ranks.
     single: bool = False  # The stream is one process's.
     task: int | None = None  # Slurm's or MPI's.
@@ -113,6 +114,8 @@ def _cleaned(text: str) -> str:
 
 
 def _starts_anew(row: str) -> bool:
+    if row.startswith("\r"):  # A progress bar.
+        return True
     text = row.lstrip()
     return text.startswith(_OPENINGS) or bool(_TAG.match(text) or _PREFIX.match(row))
 
@@ -155,6 +158,7 @@ def _messages(outer: Line) -> Iterator[Line]:
         position = tag.end()
         if tag["rank"]:
             line.outer_rank, line.rank = line.rank, int(tag["rank"])
+            line.teed = line.outer_rank is None and not row.startswith(" ", position)
         elif tag["pid"]:
             line.pid, line.host, line.role = int(tag["pid"]), tag["ip"] or "", tag["role"]
             line.stream, line.single = f"{line.host} pid {line.pid}", True

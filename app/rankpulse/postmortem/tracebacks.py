@@ -152,7 +152,7 @@ class Tracebacks:
         if subject:
             return
         # Outside its loggers, torch puts the rank in front only of what ends the process.
-        if line.rank is None or line.level:
+        if line.rank is None or line.level or line.teed:
             death.maybe_caught, death.handled = True, handled
             if line.level or "_bootstrap_inner" in functions:
                 death.survived = cause_of(death.exit) != "device"  # No process outlives that.

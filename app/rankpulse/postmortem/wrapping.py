@@ -11,7 +11,7 @@ _NARROWEST, _WIDEST_EDITOR = 60, 200
 
 def unwrapped(rows: list[str], starts_anew: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
     """Each whole line, with the index of its first row."""
-    cut_at, margin = _terminal_width(rows), _editor_margin(rows, starts_anew)
+    cut_at, margin = _terminal_width(rows, starts_anew), _editor_margin(rows, starts_anew)
     start, parts = 0, []
     for index, (row, after) in enumerate(zip(rows, [*rows[1:], ""], strict=True)):
         # A row one short of the width has lost the space at its end.
@@ -38,9 +38,13 @@ def _editor_margin(rows: list[str], starts_anew: Callable[[str], bool]) -> int:
     return longest if sum(not starts_anew(after) for after in full) >= 2 else 0
 
 
-def _terminal_width(rows: list[str]) -> int:
+def _terminal_width(rows: list[str], starts_anew: Callable[[str], bool]) -> int:
     """A terminal cuts many rows at one length, and leaves hardly any longer."""
     lengths = Counter(len(row) for row in rows if len(row) >= _NARROWEST)
     width, cut = next(iter(lengths.most_common(1)), (0, 0))
     longer = sum(count for length, count in lengths.items() if length > width)
-    return width if cut >= 2 and longer <= cut // 4 else 0
+    if longer > cut // 4:
+        return 0
+    # Ranks that say the same thing also write rows of one length, but nothing continues those.
+    rests = (after for row, after in pairwise(rows) if after and len(row) == width)
+    return width if width and sum(not starts_anew(rest) for rest in rests) >= 2 else 0
