@@ -8,7 +8,9 @@ demo: $(VENV)/.server
 	$(BIN)/rankpulse demo
 
 # Most tests spend their time waiting for a job, so three run at once even on two cores.
+# They start hundreds of interpreters, which must not each compile the source.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q app migrations
 	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
 test-frameworks:
@@ -20,11 +22,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# About an hour and a half, on an otherwise idle machine.
+BENCHMARKS ?= scorecard agent_cost pages diagnosis ingest scale takeover analyze soak
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.scorecard
-	$(BIN)/python -m benchmarks.agent_cost
-	$(BIN)/python -m benchmarks.pages
-	$(BIN)/python -m benchmarks.analyze
+	$(BIN)/python -m compileall -q app migrations
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || missed=1; done; exit $${missed:-0}
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

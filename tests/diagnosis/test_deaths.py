@@ -2,7 +2,7 @@ import pytest
 
 from rankpulse.diagnosis.engine import diagnose
 from rankpulse.diagnosis.readings import Exit
-from tests.support.worlds import NOW, at, failure, rank, waits, world
+from tests.support.worlds import NOW, at, failure, gist, rank, waits, world
 
 SEGFAULT, TERM, KILL = (Exit(signal=name) for name in ("SIGSEGV", "SIGTERM", "SIGKILL"))
 CLEAN = Exit(code=0)
@@ -84,3 +84,9 @@ def test_a_host_that_vanishes_is_the_cause_and_not_a_checkpoint_under_way():
 
 def test_a_kill_with_no_status_is_not_guessed_at():
     assert "killed, signal unknown" in after((Exit(), 0), (ALIVE, 0)).failure.summary
+
+
+def test_a_full_shared_memory_is_a_ranks_own_failure():
+    error = "ncclSystemError: Error while creating shared memory segment /dev/shm/nccl-x"
+
+    assert gist(world([rank(0), rank(1, exit=Exit(error=error))])) == ("crash", [1])

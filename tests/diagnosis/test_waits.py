@@ -134,6 +134,14 @@ def test_several_culprits_share_one_verdict():
     )
 
 
+def test_culprits_of_different_groups_are_not_put_in_one():
+    ranks = [rank(n, (at if n % 2 else waits)(key, 5 - n % 2)) for n, key in enumerate("aabb")]
+
+    verdict = failure(world(ranks, group("a", [0, 1]), group("b", [2, 3])))
+
+    assert verdict.culprits == [1, 3] and ", or the like in another group for" in verdict.summary
+
+
 def test_a_chain_of_thousands_of_receives_is_followed():
     ranks = [rank(n, transfer("g", "RECV", source=(n + 1,))) for n in range(3000)]
 

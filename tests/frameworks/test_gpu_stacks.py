@@ -21,6 +21,9 @@ def start(processes, server, ray_folder):
 
 def test_verl(processes, server, start):
     job = start(sys.executable, JOBS / "verl_ppo.py")
+    wait_for(lambda: server.job()["step"] == 3, processes.logs, 240)
+    wait_for(lambda: 2 in metrics(server, world=world_of(server, "controller")["id"]), "step 2")
+    (processes.folder / "checked").touch()
 
     heading = "In the critic world (driver's stage: update_critic)"
     earlier = "gradient norm became Infinity at step 3, first on rank 1"

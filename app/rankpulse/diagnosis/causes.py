@@ -28,6 +28,7 @@ _PATTERNS: tuple[tuple[Cause, str], ...] = (
     ("device_oom", r"Cuda failure( \d+)? 'out of memory'"),
     ("host_oom", r"(^|\W)MemoryError|DefaultCPUAllocator: (can't allocate|not enough)|bad_alloc"),
     ("device", r"(CUDA|HIP) error|cudaError|CUBLAS_STATUS|uncorrectable ECC|device-side assert"),
+    ("crash", r"Error while creating shared memory segment"),  # Its own host's /dev/shm is full.
     ("size_mismatch", r"op\.preamble\.length|Received data size doesn't match|Detected mismatch"),
     (
         "timeout",

@@ -71,3 +71,9 @@ def _link(stop: Stop) -> str:
     if stop.awaited and not stop.operation.p2p:
         text += f" for {wording.ranks(stop.awaited)}"
     return wording.sentence(text + (" (judged by sequence numbers)" if stop.inferred else ""))
+
+
+def or_the_like(stop: Stop, culprits: list[int]) -> str:
+    """A verdict names one stop, though its culprits may each hold up a group of their own."""
+    is_shared = len(culprits) < 2 or set(culprits) <= set(stop.group.ranks)
+    return "" if is_shared else ", or the like in another group"

@@ -8,6 +8,7 @@ class TaskRunner:
     def run(self):
         from types import SimpleNamespace
 
+        import faults
         from omegaconf import OmegaConf
         from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
         from verl.single_controller.ray.base import create_colocated_worker_cls
@@ -28,6 +29,8 @@ class TaskRunner:
         critic = RayWorkerGroup(pool, workers).spawn(["critic"])["critic"]
         logger = Tracking("project", "experiment", "console")
         for step in range(1, 10):
+            if step == 4:  # A killed actor loses what it has not yet reported.
+                faults.wait_for_file("checked")
             timings = {}
             with marked_timer("step", timings), marked_timer("update_critic", timings):
                 critic.update(step)

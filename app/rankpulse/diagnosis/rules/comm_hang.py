@@ -46,7 +46,8 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
             kind = "lost" if all(map(world.is_silent, named)) else "stall"
             advice = "Check that its host is up and reachable, and that nothing has stopped it."
         summary = f"{wording.who(named)} {wording.verb(culprits, 'has', 'have')} not finished"
-        summary += f" {operation}{wording.lasting(world, seconds)}: {reason}"
+        summary += f" {operation}{stop_evidence.or_the_like(stop, culprits)}"
+        summary += f"{wording.lasting(world, seconds)}: {reason}"
     elif stop.operation.seq is None and stop.inferred:
         summary = f"{operation} has not finished for {wording.duration(seconds)}, cause unknown"
     else:

@@ -75,7 +75,8 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
             what = f"rank {awaited[0].number}" + ("'s " if subject == "its" else " ") + rest
         summary = (
             f"{wording.who(awaited)} {wording.verb(named, 'has', 'have')} not "
-            f"{_missed(stop)}{wording.lasting(world, longest)}: {what}"
+            f"{_missed(stop)}{stop_evidence.or_the_like(stop, named)}"
+            f"{wording.lasting(world, longest)}: {what}"
         )
         advice = _ADVICE[cause].format(pid=awaited[0].identity.pid, host=awaited[0].identity.host)
         if kind == "lost":  # With its neighbours, whether or not anyone waits for them yet.
