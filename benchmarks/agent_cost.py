@@ -27,21 +27,25 @@ groups = [dist.new_group() for _ in range(12)]
 model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 """
-# 13 groups, ten steps a second.
+# 13 groups, ten steps a second. For its first 20 s the agent samples at its densest, as it does for
+# a rank that waits half of the time.
 PACED = """
 def agent_seconds():
     threads = [t for t in threading.enumerate() if t.name.startswith("rankpulse")]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads)
 
-for step in range(330):
-    if step == 30:
-        pathlib.Path("training").touch()
-        began, used = time.monotonic(), agent_seconds()
-    time.sleep(0.1)
-    for group in groups[:4]:
-        dist.all_reduce(torch.ones(1), group=group)
-    optimizer.step()
-found = {"cpu": (agent_seconds() - used) / (time.monotonic() - began)}
+def train(steps):
+    began, used = time.monotonic(), agent_seconds()
+    for step in range(steps):
+        time.sleep(0.1)
+        for group in groups[:4]:
+            dist.all_reduce(torch.ones(1), group=group)
+        optimizer.step()
+    return (agent_seconds() - used) / (time.monotonic() - began)
+
+train(30)
+pathlib.Path("training").touch()
+found = {"densest": train(160), "between": train(30), "cpu": train(300)}
 found["memory"] = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
 steps = iter(range(10**6))
 call = lambda: rankpulse.step(next(steps), loss=1.0, lr=0.1, tokens=2.0)
@@ -92,7 +96,7 @@ def measure(processes: Processes, pairs: int) -> None:
     server = Server(processes)
     print(f"import and attach: {(start_up(server) - start_up(None)) * 1000:.1f} ms")
     watched, alone = (result(processes, start(processes, PACED, 1, s)) for s in (server, None))
-    print(f"agent's threads: {watched['cpu']:.2%} of a core")
+    print(f"agent's threads: {watched['cpu']:.2%} of a core, {watched['densest']:.2%} at most")
     print(f"agent's memory: {(watched['memory'] - alone['memory']) / 2**20:.1f} MB")
     print(f"step() with three metrics: {watched['step'] * 1e6:.1f} µs")
 

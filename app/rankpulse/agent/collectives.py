@@ -77,8 +77,14 @@ class Collectives:
             self._discover(now)
         except Exception as error:
             self._problem = f"Process groups cannot be read on this torch ({error!r:.80})."
+        self.poll_recorders(now)
+        moved = [group.poll(self._recorders[group.backend].statuses, now) for group in self.groups]
+        if any(moved):
+            self.moved_at, self._hidden_transfer = now, None
+
+    def poll_recorders(self, now: float) -> None:
+        """All that `waiting` needs."""
         moved = [recorder.poll(now) for recorder in self._recorders.values()]
-        moved += [group.poll(self._recorders[group.backend].statuses, now) for group in self.groups]
         if any(moved):
             self.moved_at, self._hidden_transfer = now, None
 

@@ -7,7 +7,6 @@ import random
 import sys
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -30,12 +29,13 @@ from rankpulse.agent.group import STILL_AFTER
 from rankpulse.agent.outbox import Outbox
 from rankpulse.agent.position import Position
 from rankpulse.agent.route import Route
+from rankpulse.agent.schedule import Schedule
 from rankpulse.agent.steps import Steps
 from rankpulse.agent.uplink import Receipt
 from rankpulse.agent.waiting import WaitingShare
 
-SAMPLE_SECONDS = 0.125
 EXIT_DEADLINE = 2.0
+_TICK_SPACING = 0.4
 _LOCK_DEADLINE = 0.5
 _RAISE_SPACING = 0.25
 _HANDOVER_SECONDS = 1.0
@@ -74,7 +74,7 @@ class Rank:
         self._now = self._moved_at = self._left_at = 0.0
         self._waited_at: float | None = None
         self._progress: object = None
-        self._interval, self._slot = 1.0, -1
+        self._schedule = Schedule(self._identity["host"])
         self._asked = self._still = self._stacks_wanted = False
         fault_output.capture()
         if fault_output.files:
@@ -149,20 +149,34 @@ class Rank:
     def _run(self) -> None:
         with guard.harmless():
             self._route = Route(self._server, self._outbox.process, self._identity["job"]["launch"])
-            jitter = random.Random()  # Steps are regular, so regular samples would be biased.
-            sampled_at = time.monotonic()
-            while self._exit is None:
-                woken = self._wake.is_set()
-                self._wake.clear()
-                # This clock skips the time for which the process was suspended.
-                self._now += min(time.monotonic() - sampled_at, 1.0)
-                sampled_at = time.monotonic()
-                with guard.harmless():
-                    self._tick(self._route, urgent=woken)
-                self._wake.wait(SAMPLE_SECONDS * jitter.uniform(0.5, 1.5))
+            self._watch(self._route)
             if self._withdrawn:  # After its successor's first report, or the job would end.
                 time.sleep(_HANDOVER_SECONDS)
             self._say_goodbye(self._route)
+
+    def _watch(self, route: Route) -> None:
+        jitter = random.Random()  # Steps are regular, so regular samples would be biased.
+        woke_at = sample_at = tick_at = ticked_at = time.monotonic()
+        while self._exit is None:
+            woken = self._wake.is_set()
+            self._wake.clear()
+            slept_at, woke_at = woke_at, time.monotonic()
+            # This clock skips the time for which the process was suspended.
+            self._now += min(woke_at - slept_at, 1.0)
+            ticks = woken or woke_at >= min(tick_at, ticked_at + _TICK_SPACING)
+            if ticks:
+                with guard.harmless():
+                    self._tick(route, urgent=woken)
+                ticked_at, tick_at = woke_at, self._next_tick(woke_at)
+            if woke_at >= sample_at:
+                self._sample_waiting(polled=ticks)
+                sample_at = woke_at + self._waiting.spacing * jitter.uniform(0.5, 1.5)
+            self._wake.wait(max(0.01, min(sample_at, tick_at) - time.monotonic()))
+
+    def _next_tick(self, now: float) -> float:
+        """The next report, or the moment at which this pause would count as a stop."""
+        moments = self._schedule.due, now + self._moved_at + STILL_AFTER - self._now
+        return min((moment for moment in moments if moment > now), default=now + _TICK_SPACING)
 
     def _tick(self, route: Route, urgent: bool) -> None:
         for receipt in route.receipts(self._now):
@@ -171,11 +185,8 @@ class Rank:
         urgent |= self._raised is not None
         was_still, self._still = self._still, self._now - self._moved_at >= STILL_AFTER
         just_stopped = self._still and not was_still
-        # A host's ranks share their slots, so that its witness can relay them together.
-        offset = zlib.crc32(self._identity["host"].encode(errors="replace")) / 2**32
-        slot = int(time.monotonic() / self._interval + offset)
-        if urgent or slot != self._slot or (just_stopped and self._interval <= 1):
-            self._slot = slot
+        is_due = self._schedule.take_turn(time.monotonic())
+        if urgent or is_due or (just_stopped and self._schedule.interval <= 1):
             route.send(self._report(route))
         # Only after the stack and counters are out: on legacy NCCL this read can block.
         if self._read_entries():
@@ -188,7 +199,6 @@ class Rank:
         with guard.harmless(), self._torch_lock:
             if collectives := self._collectives:
                 collectives.poll(self._now)
-                self._waiting.sample(self._now, self.steps.boundaries, *collectives.waiting())
         steps = self.steps.boundaries, self.steps.optimizer_steps, self._moves
         progress = self._stage, steps, self._activity.idle, collectives and collectives.moved_at
         if progress != self._progress:
@@ -196,6 +206,13 @@ class Rank:
             if collectives and self.steps.position:
                 numbers = {group.key: group.seq_estimate for group in collectives.groups}
                 self.steps.position.note_sequence_numbers(numbers)
+
+    def _sample_waiting(self, polled: bool) -> None:
+        with guard.harmless(), self._torch_lock:
+            if collectives := self._collectives:
+                if not polled:
+                    collectives.poll_recorders(self._now)
+                self._waiting.sample(self._now, self.steps.boundaries, *collectives.waiting())
 
     def _read_entries(self) -> bool:
         with self._torch_lock:
@@ -215,7 +232,8 @@ class Rank:
             self._asked = False
         if "wants" in receipt:
             self._outbox.settle(receipt)
-            self._interval, self._asked = receipt["interval"], "operations" in receipt["wants"]
+            self._schedule.follow(receipt["interval"])
+            self._asked = "operations" in receipt["wants"]
             self._stacks_wanted |= "stacks" in receipt["wants"]
         return "resend" in receipt
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from rankpulse.agent import phases, procfs
 from rankpulse.agent.outbox import encode
+from rankpulse.agent.schedule import LONGEST_GAP
 from rankpulse.agent.uplink import Receipt, Uplink
 from rankpulse.agent.witness.gpus import GpuSampler
 from rankpulse.agent.witness.outside_stack import OutsideStack
@@ -21,8 +22,8 @@ from rankpulse.agent.witness.remains import Remains
 
 # A host's ranks report within this long of each other.
 _LINGER = 0.2
-# Beyond the report interval, so that a rank that is only short of CPU is not called frozen.
-_FROZEN_AFTER = 1.5
+# Beyond its next report, so that a rank that is only short of CPU is not called frozen.
+_FROZEN_AFTER = 1.0
 # A rank that closed its end and lives on reports for itself. One that is dying takes less.
 _HUNG_UP_SECONDS = 30.0
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
@@ -89,7 +90,7 @@ class Watched:
             self._dying = True
         elif self._hung_up:
             return self._silent_for < _HUNG_UP_SECONDS
-        elif self._silent_for > self._interval + _FROZEN_AFTER:
+        elif self._silent_for > LONGEST_GAP * self._interval + _FROZEN_AFTER:
             self._report_freeze(_FREEZES.get(status.state, "gil"))
         return True
 
