@@ -19,6 +19,7 @@ import msgspec
 import uvloop
 
 from benchmarks.load import ON_SERVER_CORE, Wire, cpu_seconds, megabytes, workspace
+from rankpulse.agent.schedule import Schedule
 from rankpulse.simulator.job import Scenario, SimulatedJob
 from rankpulse.simulator.layout import GPUS_PER_HOST, Layout
 from rankpulse.simulator.player import Player
@@ -56,14 +57,11 @@ class Fleet:
         return [asyncio.create_task(self._host(p, h)) for p in self.players for h in self.hosts]
 
     async def _host(self, player: Player, ranks: range) -> None:
-        wire, offset, pause, was_asked = (
-            Wire(self.port),
-            random.random(),
-            random.uniform(0, 5),
-            False,
-        )
+        wire, schedule = Wire(self.port), Schedule(f"node-{random.random()}")
+        pause, was_asked = random.uniform(0, 5), False
         while True:
             await asyncio.sleep(pause)
+            schedule.take_turn(time.monotonic() + 0.01)  # Timers fire up to a millisecond early.
             reports = player.reports(ranks)
             body = msgspec.json.encode({"clock": time.monotonic(), "reports": [*reports.values()]})
             status, answer = await wire.ask("/api/v1/reports", body)
@@ -73,10 +71,11 @@ class Fleet:
                 continue
             player.take(reports, reply := msgspec.json.decode(answer))
             self.interval = reply["interval"]
-            pause = self.interval - (time.monotonic() + offset * self.interval) % self.interval
+            schedule.follow(self.interval)
+            pause = schedule.due - time.monotonic()
             # As an agent does once it has read the operations that it was asked for.
             if not was_asked and (was_asked := b"operations" in answer):
-                pause = 0.3
+                pause = 0.5
 
 
 async def flood(port: int, statuses: Counter[int]) -> None:

@@ -89,4 +89,4 @@ def test_a_kill_with_no_status_is_not_guessed_at():
 def test_a_full_shared_memory_is_a_ranks_own_failure():
     error = "ncclSystemError: Error while creating shared memory segment /dev/shm/nccl-x"
 
-    assert gist(world([rank(0), rank(1, exit=Exit(error=error))])) == ("crash", [1])
+    assert gist(world([rank(0), rank(1, exit=Exit(error=error), age=5)])) == ("crash", [1])

@@ -5,7 +5,7 @@ import time
 import msgspec
 import pytest
 
-from rankpulse.monitor.pacing import fair_share, next_interval
+from rankpulse.monitor.pacing import fair_share, next_interval, pause
 from rankpulse.protocol import Report
 from rankpulse.store import replicas, worlds, writer
 from rankpulse.store.reports import Arrival
@@ -30,13 +30,21 @@ def test_only_the_largest_callers_are_slowed(sizes, intervals):
     assert [next_interval(1, size, share, 0, 0, 100) for size in sizes] == intervals
 
 
-def test_an_interval_doubles_once_for_a_round_of_refusals_and_falls_back_slowly():
+def test_an_interval_grows_once_for_a_round_of_refusals_and_falls_back_slowly():
     def following(current, changed_at, refused_at, now):
         return next_interval(current, 8, math.inf, changed_at, refused_at, now)
 
-    assert following(2, 90, 100, 100) == 4
+    assert following(2, 90, 100, 100) == 3
     assert following(4, 100, 103, 103) == following(4, 100, 103, 120) == 4
     assert following(4, 100, 103, 124) == 2.5
+
+
+@pytest.mark.parametrize(
+    ("cost", "interval", "calm", "unexplained"),
+    [(0.001, 1, 0.008, 0.004), (0.001, 3, 2, 0.004), (0.3, 4, 3, 1.2), (5, 30, 4, 2)],
+)
+def test_checks_hurry_only_while_a_verdict_is_to_come(cost, interval, calm, unexplained):
+    assert (pause(cost, interval, False), pause(cost, interval, True)) == (calm, unexplained)
 
 
 def test_a_rank_that_was_told_to_report_less_often_is_not_lost(local_database):
@@ -76,7 +84,7 @@ def ingest(database, outages, monkeypatch):
 def send(ingest, *reports):
     async def submit():
         arrivals = [Arrival(msgspec.convert(each, Report), time.time(), 0) for each in reports]
-        return await ingest.submit(writer.NEWCOMERS, arrivals, 0)
+        return await ingest.submit(writer.NEWCOMERS, lambda: arrivals, 0)
 
     return asyncio.run(submit())[1]
 

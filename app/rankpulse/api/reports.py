@@ -75,15 +75,19 @@ async def post_reports(request: Request) -> Response:
     """Store a batch of reports. If some are bad the status is 422, and the others are stored."""
     body, state, now = await read_body(request, MAX_BODY_BYTES), request.app.state, time.time()
     sender, size = _FIRST_SENDER.search(body, 0, 4096), len(body)
-    try:  # Before decoding, so that a refusal is cheap.
+    try:
         lane = state.writer.admit(sender[1].decode(errors="replace") if sender else "", size)
     except Overloaded:
         raise HTTPException(429, "the server is overloaded", {"Retry-After": "2"}) from None
-    batch, refusals = _decode(body)
-    del body
-    since, sent = state.monitor.listening_since, batch.clock or 0
-    arrivals = [Arrival(each, now - max(0, sent - each.clock), since) for each in batch.reports]
-    receipts, interval = await state.writer.submit(lane, arrivals, size)
+    since = state.monitor.listening_since
+    refusals: list[Receipt] = []
+
+    def decode() -> list[Arrival]:
+        batch, refusals[:] = _decode(body)
+        sent = batch.clock or 0
+        return [Arrival(each, now - max(0, sent - each.clock), since) for each in batch.reports]
+
+    receipts, interval = await state.writer.submit(lane, decode, size)
     problem = refusals[0].error if refusals else None
     return json_reply(Reply(interval, receipts + refusals, problem), 422 if refusals else 200)
 

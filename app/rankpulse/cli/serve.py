@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_database(parser)
     group = parser.add_argument_group("load and storage")
     for name, default, unit, meaning in (
-        ("report-rate", 6000, "N", "the reports a second to ask of all ranks together"),
+        ("report-rate", 4200, "N", "the reports a second to ask of all ranks together"),
         ("keep-detail", 24, "HOURS", "keep each rank's own steps this long; 0 is for ever"),
         ("keep-jobs", 90, "DAYS", "keep an ended job this long; 0 is for ever"),
     ):
@@ -166,7 +166,7 @@ def _warn_about(database: Database) -> None:
 def _tune_process() -> None:
     # Reports make many objects and few cycles.
     gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(300_000, 20, 100)
     sys.setswitchinterval(0.002)  # How long a page waits for the GIL after each query.
     with suppress(ImportError, ValueError, OSError):
         import resource

@@ -128,6 +128,5 @@ class Monitor:
             log.exception("cannot diagnose world %s of job %s", row.id, row.job_id)
             watch.due = began + 10
         else:
-            # On a busy server, a world in which nothing is amiss is looked at once a round.
-            rest = min(row.report_interval - 1, 2) if watch.is_calm else 0
-            watch.due = began + max(rest, min(4 * (time.thread_time() - spent), 2))
+            cost = time.thread_time() - spent
+            watch.due = began + pacing.pause(cost, row.report_interval, watch.is_unexplained)

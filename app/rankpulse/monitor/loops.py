@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from rankpulse.store.database import UNAVAILABLE
+from rankpulse.threads import in_background
 
 log = logging.getLogger("rankpulse")
 _COMPLAIN_EVERY = 10.0
@@ -29,7 +30,7 @@ class Loop:
         """`turn` returns how long to pause before the next."""
         self._turn, self._note_outage = turn, note_outage
         self.stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread = in_background(name, self._run)
 
     def start(self) -> None:
         self._thread.start()

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from rankpulse.diagnosis.settings import Settings
 
-DEFAULT_REPORT_RATE = 6000.0
+DEFAULT_REPORT_RATE = 4200.0
 LONGEST_INTERVAL = 30.0  # Agents accept none longer.
 _STEP = 0.5
 _CALM_SECONDS = 20.0
+_LONGEST_HURRY, _LONGEST_PAUSE = 2.0, 4.0
 
 
 def fair_share(sizes: list[int], report_rate: float) -> float:
@@ -26,14 +27,21 @@ def fair_share(sizes: list[int], report_rate: float) -> float:
 def next_interval(
     current: float, size: int, share: float, changed_at: float, refused_at: float, now: float
 ) -> float:
-    """It doubles after a 429, and falls slowly, so that no rank still keeps a much longer one."""
+    """It grows by half after a 429, and falls slowly, so that no rank keeps a much longer one."""
     due = max(1.0, _in_steps(size / share))
     if refused_at > changed_at + current:
-        due = max(due, 2 * current)
+        due = max(due, _in_steps(1.5 * current))
     elif due < current:
         is_calm = now - max(changed_at, refused_at) > max(_CALM_SECONDS, 2 * current)
         due = max(due, _in_steps(current * 0.6)) if is_calm else current
     return min(due, LONGEST_INTERVAL)
+
+
+def pause(cost: float, interval: float, is_unexplained: bool) -> float:
+    """Between a world's checks. A busy server hurries only where a verdict is still to come."""
+    if is_unexplained:
+        return min(4 * cost, _LONGEST_HURRY)
+    return min(max(8 * cost, interval - 1), _LONGEST_PAUSE)
 
 
 def allowing_for(settings: Settings, interval: float) -> Settings:

@@ -37,7 +37,7 @@ class Watch:
     def __init__(self, post: Post) -> None:
         self._post, self._mirror = post, Mirror()
         self.due = 0.0
-        self.is_calm = False
+        self.is_unexplained = True
         self._paced_at = time.time()
         self._drawn_gist: object = None
         self._draw_at = 0.0
@@ -73,7 +73,8 @@ class Watch:
                 alerting.queue(connection, post.destinations, touched, now)
         if interval != row.report_interval:
             self._paced_at = now
-        self.is_calm = not (found.waits.stops or found.failure) and len(world.alive) == row.size
+        is_amiss = bool(found.waits.stops or found.failure) or len(world.alive) != row.size
+        self.is_unexplained = is_amiss and not (found.failure and found.failure.culprits)
         failure = next((each for each in touched if each.is_failure and not each.resolved_at), None)
         # After the commit, so that drawing never delays a verdict.
         gist = found.state, failure and (failure.kind, failure.culprits)

@@ -17,8 +17,9 @@ from rankpulse.protocol import Receipt
 from rankpulse.store import reports, worlds
 from rankpulse.store.database import UNAVAILABLE, Database
 from rankpulse.store.reports import Arrival
+from rankpulse.threads import in_background
 
-MAX_LANE_BYTES, MAX_QUEUED_BYTES = 8 << 20, 32 << 20
+MAX_LANE_BYTES, MAX_QUEUED_BYTES = 16 << 20, 48 << 20
 # Well within the 5 s after which an agent gives up on a request.
 MAX_WAIT_SECONDS = 2.0
 NEWCOMERS = 0  # The lane of processes whose world is not known yet.
@@ -27,10 +28,11 @@ _MAX_SENDERS = 1 << 18
 _ACQUAINTED_AFTER = 60.0  # By then every running process has reported to this server.
 
 Answer = tuple[list[Receipt], float]  # With the interval at which to report.
+Decode = Callable[[], list[Arrival]]
 
 
 class _Request(NamedTuple):
-    arrivals: list[Arrival]
+    decode: Decode
     size: int
     queued_at: float
     done: asyncio.Future[Answer]
@@ -58,7 +60,7 @@ class Writer:
         self._committing_since: float | None = None
         self._changed = threading.Condition()
         self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
+        self._thread = in_background("writer", self._run)
 
     def start(self) -> None:
         self._thread.start()
@@ -90,11 +92,12 @@ class Writer:
             self._refused_worlds |= dict.fromkeys(its_worlds, time.time())
         raise Overloaded
 
-    def submit(self, key: int, arrivals: list[Arrival], size: int) -> asyncio.Future[Answer]:
+    def submit(self, key: int, decode: Decode, size: int) -> asyncio.Future[Answer]:
+        """`decode` runs on the writer's thread, so that pages never queue behind a burst."""
         done: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         with self._changed:
             lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
-            lane.requests.append(_Request(arrivals, size, time.monotonic(), done))
+            lane.requests.append(_Request(decode, size, time.monotonic(), done))
             lane.size += size
             self.queued_bytes += size
             self._changed.notify()
@@ -102,9 +105,7 @@ class Writer:
 
     def _run(self) -> None:
         while batch := self._next_batch():
-            self._committing_since = time.monotonic()
-            outcomes = self._commit(batch)
-            self._committing_since = None
+            outcomes = self._store(batch)
             by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Request, Answer | Exception]]] = {}
             for request, outcome in zip(batch, outcomes, strict=True):
                 by_loop.setdefault(request.done.get_loop(), []).append((request, outcome))
@@ -126,12 +127,25 @@ class Writer:
             self.queued_bytes -= size
             return batch
 
-    def _commit(self, batch: list[_Request]) -> list[Answer | Exception]:
+    def _store(self, batch: list[_Request]) -> list[Answer | Exception]:
+        decoded: list[list[Arrival] | Exception] = []
+        for request in batch:
+            try:
+                decoded.append(request.decode())
+            except Exception as error:
+                decoded.append(error.with_traceback(None))  # Its frames hold the body.
+        readable = [each for each in decoded if isinstance(each, list)]
+        self._committing_since = time.monotonic()
+        answers = iter(self._commit(readable) if readable else ())
+        self._committing_since = None
+        return [next(answers) if isinstance(each, list) else each for each in decoded]
+
+    def _commit(self, batch: list[list[Arrival]]) -> list[Answer | Exception]:
         with self._changed:
             refused = dict(self._refused_worlds)
         try:
             with self._database.writing() as connection:
-                stored = reports.store(connection, [a for each in batch for a in each.arrivals])
+                stored = reports.store(connection, [a for each in batch for a in each])
                 worlds.note_refusals(connection, refused)
                 if NEWCOMERS in refused:
                     worlds.note_refused_newcomers(connection, refused[NEWCOMERS])
@@ -147,7 +161,7 @@ class Writer:
         answers: list[Answer | Exception] = []
         end = 0
         for request in batch:
-            first, end = end, end + len(request.arrivals)
+            first, end = end, end + len(request)
             receipts = stored.receipts[first:end]
             intervals = {each.world_id: each.interval for each in stored.orders[first:end] if each}
             if its_worlds := tuple(intervals):
