@@ -1,17 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Tests start hundreds of interpreters, which must not each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-frameworks lint bench
 
 demo: $(VENV)/.server
 	$(BIN)/rankpulse demo
 
-# Most tests spend their time waiting for a job, so three run at once even on two cores.
-# They start hundreds of interpreters, which must not each compile the source.
-test: $(VENV)/.dev
-	$(BIN)/python -m compileall -q app migrations
-	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
+# Most tests spend their time waiting for a job, so four run at once even on two cores.
+test: $(VENV)/.dev $(VENV)/.programs
+	$(BIN)/pytest -n 4 --dist worksteal $(PYTEST_ARGS)
 
 test-frameworks:
 	PYTHON=$(PYTHON) sh tests/frameworks/run.sh $(PYTEST_ARGS)
@@ -24,8 +24,7 @@ lint: $(VENV)/.dev
 
 # About an hour and a half, on an otherwise idle machine.
 BENCHMARKS ?= scorecard agent_cost pages diagnosis ingest scale takeover analyze soak
-bench: $(VENV)/.dev
-	$(BIN)/python -m compileall -q app migrations
+bench: $(VENV)/.dev $(VENV)/.programs
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || missed=1; done; exit $${missed:-0}
 
 $(BIN)/python:
@@ -36,6 +35,10 @@ $(VENV)/.server: pyproject.toml app/rankpulse.pth | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml app/rankpulse.pth | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -c 'import torch._dynamo, torch.distributed.run, rankpulse.server'
+	touch $@
+
+$(VENV)/.programs: tests/install-programs.sh | $(BIN)/python
 	sh tests/install-programs.sh
 	touch $@

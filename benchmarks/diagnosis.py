@@ -40,7 +40,7 @@ def timed(world: World) -> float:
 
 
 def main() -> None:
-    gc.set_threshold(50_000, 20, 100)  # As in the server.
+    gc.set_threshold(300_000, 20, 100)  # As in the server.
     for size in map(int, sys.argv[1:] or (16_384, 65_536, 131_072)):
         figures = []
         for fault in (None, "stall", "desync", "crash"):

@@ -26,7 +26,7 @@ def main() -> None:
             wait_for(lambda: diagnosed_through() > began + 3, "both jobs")  # noqa: B023
             doomed.kill()
             killed_at = time.time()
-            wait_for(lambda: diagnosed_through() > killed_at, "the takeover")  # noqa: B023
+            wait_for(lambda: diagnosed_through() > killed_at, "the takeover", 60, 0.05)  # noqa: B023
             print(f"taken over after {time.time() - killed_at:.1f} s; {survivor.failures()}")
             doomed.start()
 

@@ -1,6 +1,7 @@
 """Real PyTorch jobs on Gloo, healthy and not. `cases.py` has the right verdict of each."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+gc.freeze()  # Collecting torch's own objects takes a fifth of a short job's time.
 
 
 def join(**options):

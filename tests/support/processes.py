@@ -17,12 +17,13 @@ RANKPULSE = [sys.executable, "-m", "rankpulse"]
 TORCH_PYTHON = os.environ.get("TEST_TORCH_PYTHON", sys.executable)
 
 
-def wait_for(condition, what, seconds=120):
+def wait_for(condition, what, seconds=120, longest_pause=0.5):
     deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    while (began := time.monotonic()) < deadline:
         if result := condition():
             return result
-        time.sleep(0.05)
+        # Asking a server 20 times a second would take a third of a core from the jobs.
+        time.sleep(min(0.05 + 15 * (time.monotonic() - began), longest_pause))
     raise AssertionError(f"waited {seconds} s for {what() if callable(what) else what}")
 
 
