@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Tests start hundreds of interpreters, which must not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-frameworks lint bench
+.PHONY: demo test test-frameworks test-long-outages lint bench
 
 demo: $(VENV)/.server
 	$(BIN)/rankpulse demo
@@ -22,10 +22,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# About an hour and a half, on an otherwise idle machine.
+# About an hour, on an otherwise idle machine.
 BENCHMARKS ?= scorecard agent_cost pages diagnosis ingest scale takeover analyze soak
 bench: $(VENV)/.dev $(VENV)/.programs
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || missed=1; done; exit $${missed:-0}
+
+test-long-outages: $(VENV)/.dev
+	TEST_AWAY_SECONDS=300 $(BIN)/pytest -n 3 tests/faults/test_outages.py -k 'away or disk or locked'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

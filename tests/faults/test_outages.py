@@ -16,7 +16,7 @@ from tests.support.processes import RANKPULSE, wait_for
 from tests.support.reports import post, report
 from tests.support.server import Server
 
-# Longer than the server's patience below. `make bench` runs it with 300.
+# Longer than the server's patience below. `make test-long-outages` makes it 300.
 AWAY_SECONDS = int(os.environ.get("TEST_AWAY_SECONDS", 18))
 IMPATIENT = "--job-silence=15"
 GARBAGE = [
