@@ -38,7 +38,7 @@ class Watch:
         self._post, self._mirror = post, Mirror()
         self.due = 0.0
         self.is_unexplained = True
-        self._paced_at = time.time()
+        self._paced_at = time.time() - 10  # A refusal just before the first check counts.
         self._drawn_gist: object = None
         self._draw_at = 0.0
         self._view: view.View | None = None
