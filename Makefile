@@ -9,9 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.server
 	$(BIN)/rankpulse demo
 
-# Most tests spend their time waiting for a job, so four run at once even on two cores.
+# Most tests spend their time waiting for a job, so three run at once even on two cores.
 test: $(VENV)/.dev $(VENV)/.programs
-	$(BIN)/pytest -n 4 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
 test-frameworks:
 	PYTHON=$(PYTHON) sh tests/frameworks/run.sh $(PYTEST_ARGS)

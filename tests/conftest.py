@@ -23,7 +23,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture
 def processes(tmp_path):
-    started = Processes(tmp_path)
+    started = Processes(tmp_path, forks_servers=True)
     yield started
     started.end_all()
     # Both sides swallow their own errors in production. In tests, any is a failure.

@@ -42,7 +42,7 @@ def test_a_real_job_appears_stalls_and_recovers_with_no_reload(processes, server
     page.goto("/")
     expect(page.locator("main")).to_contain_text(f"rankpulse run --server {server.url} -- torchrun")
 
-    launch(processes, server, "ddp_stall", 2)
+    launch(processes, server, "ddp_stall", 2, forked=True)
     page.get_by_role("link", name="ddp_stall").click()
     expect(page.locator("h1")).to_have_text("ddp_stall")
     page.evaluate("window.neverReloaded = true")
@@ -71,7 +71,7 @@ def test_a_real_job_appears_stalls_and_recovers_with_no_reload(processes, server
 
 
 def test_the_button_takes_stacks_from_a_real_running_job(processes, server, page):
-    launch(processes, server, "endless", 1)
+    launch(processes, server, "endless", 1, forked=True)
     page.goto("/")
     page.get_by_role("link", name="endless").click()
     expect(page.locator(".meta")).to_contain_text("a step")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tests.support.processes import RANKPULSE, TORCH_PYTHON, free_port
 
 SCRIPTS = Path(__file__).with_name("scripts.py")
+FORKING_TORCHRUN = Path(__file__).with_name("forking_torchrun.py")
 
 
 class Case(NamedTuple):
@@ -51,21 +52,15 @@ HEALTHY = {
 }
 
 
-def torchrun(ranks, *flags):
+def torchrun(ranks, *flags, forked=False):
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [
-        TORCH_PYTHON,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        *address,
-        *flags,
-    ]
+    program = [FORKING_TORCHRUN] if forked else ["-m", "torch.distributed.run"]
+    return [TORCH_PYTHON, *program, f"--nproc-per-node={ranks}", *address, *flags]
 
 
-def launch(processes, server, name, ranks, *flags, **env):
+def launch(processes, server, name, ranks, *flags, forked=False, **env):
     """With no ranks, the script starts its own."""
-    launcher = torchrun(ranks, *flags) if ranks else [TORCH_PYTHON]
+    launcher = torchrun(ranks, *flags, forked=forked) if ranks else [TORCH_PYTHON]
     run = [*RANKPULSE, "run", f"--server={server.url}", f"--job={name}", "--"]
     return processes.start([*run, *launcher, SCRIPTS, name], env)
 

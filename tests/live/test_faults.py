@@ -22,7 +22,9 @@ def after_start_up(server):
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_one_incident_that_never_names_an_innocent_rank(processes, server, name):
     case = FAULTS[name]
-    job = launch(processes, server, name, case.ranks)
+    # How a rank starts and ends depends on its launcher, so those cases get the usual one.
+    forked = case.kind in ("stall", "desync") and name not in ("ddp_stall", "wrong_size")
+    job = launch(processes, server, name, case.ranks, forked=forked)
     wait_for((processes.folder / "struck").exists, processes.logs)
 
     def named_rightly():
@@ -41,7 +43,7 @@ def test_a_fault_is_one_incident_that_never_names_an_innocent_rank(processes, se
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_job_finishes_with_no_incident(processes, server, name):
-    job = launch(processes, server, name, HEALTHY[name])
+    job = launch(processes, server, name, HEALTHY[name], forked=name != "healthy_ddp")
 
     assert job.wait(180) == 0, processes.logs()
     server.wait_for_state("finished")
@@ -53,6 +55,6 @@ def test_a_healthy_job_finishes_with_no_incident(processes, server, name):
 
 
 def test_a_slow_rank_is_a_straggler(processes, server):
-    launch(processes, server, "straggler", 3)
+    launch(processes, server, "straggler", 3, forked=True)
 
     assert "Signal used" in str(server.wait_for_incident(kind="straggler", culprits=[1]))

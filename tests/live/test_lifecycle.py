@@ -14,7 +14,7 @@ def wait_for_step(server, step):
 
 def test_each_stall_is_an_incident_that_resolves_when_the_job_moves(processes, database_url):
     server = Server(processes, f"--db={database_url}")
-    job = launch(processes, server, "two_stalls", 2)
+    job = launch(processes, server, "two_stalls", 2, forked=True)
 
     for culprit in (0, 1):
         server.wait_for_incident(kind="stall", culprits=[culprit], resolved_at=None)
@@ -65,7 +65,9 @@ def test_an_elastic_restart_is_a_new_attempt_of_the_same_job(processes, server):
 
 
 def test_a_second_world_in_the_same_processes_is_the_same_job(processes, server):
-    assert launch(processes, server, "healthy_with_two_worlds_in_turn", 2).wait(120) == 0
+    assert (
+        launch(processes, server, "healthy_with_two_worlds_in_turn", 2, forked=True).wait(120) == 0
+    )
 
     server.wait_for_state("finished")
     assert [(each["attempt"], each["state"]) for each in server.get("jobs/1/view")["worlds"]] == [
@@ -75,7 +77,7 @@ def test_a_second_world_in_the_same_processes_is_the_same_job(processes, server)
 
 
 def test_suspending_and_resuming_a_job_harms_nothing(processes, server):
-    launch(processes, server, "endless", 2)
+    launch(processes, server, "endless", 2, forked=True)
     wait_for_step(server, 10)
     known = len(server.failures())
     ranks = processes.descendants("scripts.py")
@@ -92,7 +94,7 @@ def test_suspending_and_resuming_a_job_harms_nothing(processes, server):
 
 
 def test_a_server_killed_during_a_stall_keeps_the_one_incident(processes, server):
-    job = launch(processes, server, "ddp_stall", 2)
+    job = launch(processes, server, "ddp_stall", 2, forked=True)
     incident = server.wait_for_incident(kind="stall", culprits=[1])
 
     server.kill()
@@ -110,7 +112,7 @@ def test_a_server_killed_during_a_stall_keeps_the_one_incident(processes, server
 
 
 def test_a_sub_group_with_a_shorter_timeout_is_flagged_with_its_fix(processes, server):
-    launch(processes, server, "slow_checkpoint", 2)
+    launch(processes, server, "slow_checkpoint", 2, forked=True)
 
     incident = server.wait_for_incident(kind="timeout_mismatch")
     assert "times out after 30 min, not the 2 h" in incident["summary"]

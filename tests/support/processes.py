@@ -11,6 +11,8 @@ import time
 import uuid
 from pathlib import Path
 
+from tests.support.forked import Forked
+
 ROOT = Path(__file__).parents[2]
 RANKPULSE = [sys.executable, "-m", "rankpulse"]
 # Another environment's Python, to run the live tests on another version of torch.
@@ -38,19 +40,21 @@ def clean_environment():
 
 
 class Processes:
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    def __init__(self, folder, forks_servers=False):
+        self.folder, self._forks_servers = Path(folder), forks_servers
         self._tag = uuid.uuid4().hex
         self._started, self._numbers = [], itertools.count()
 
     def start(self, command, env=None, **options):
         log = self.folder / f"process-{next(self._numbers)}.log"
         env = {**clean_environment(), "RANKPULSE_DEBUG": "1", "TEST_TAG": self._tag, **(env or {})}
+        command = [str(part) for part in command]
         with log.open("w") as output:
-            options = {"stdout": output, "stderr": output, "cwd": self.folder, **options}
-            process = subprocess.Popen(
-                [str(part) for part in command], env=env, preexec_fn=_default_signals, **options
-            )
+            if self._forks_servers and command[:4] == [*RANKPULSE, "serve"] and not options:
+                process = Forked(command[3:], env, self.folder, log)
+            else:
+                options = {"stdout": output, "stderr": output, "cwd": self.folder, **options}
+                process = subprocess.Popen(command, env=env, preexec_fn=_default_signals, **options)
         process.log = log
         self._started.append(process)
         return process
