@@ -88,6 +88,13 @@ def test_signing_in_never_leads_off_the_site(guarded, secrets, wanted):
     assert reply.headers["location"] == "./"
 
 
+@pytest.mark.parametrize("scope", ["read", "admin"])
+def test_only_those_who_may_upload_are_offered_the_form(guarded, secrets, scope):
+    page = guarded.get("/upload", headers=bearer(secrets[scope])).text
+
+    assert ('id="upload"' in page, "may only read" in page) == (scope == "admin", scope == "read")
+
+
 def test_a_report_token_cannot_sign_in(guarded, secrets):
     reply = guarded.post("/signin", data={"token": secrets["report"]})
 
