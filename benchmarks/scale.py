@@ -102,8 +102,8 @@ async def browse(port: int, job: int, times: dict[str, list[float]]) -> None:
             await asyncio.sleep(0.15)
 
 
-def p95(values: list[float]) -> str:
-    return f"{sorted(values)[math.ceil(0.95 * len(values)) - 1] * 1000:.0f} ms"
+def p95(values: list[float]) -> int:
+    return round(sorted(values)[math.ceil(0.95 * len(values)) - 1] * 1000)
 
 
 async def play(server: Server, case: str) -> None:
@@ -129,14 +129,14 @@ async def play(server: Server, case: str) -> None:
         task.cancel()
     seconds = time.monotonic() - began
     wrong = [i["summary"] for i in found if i["job_id"] != job or i["culprits"] != [fleet.culprit]]
-    slowest = max(times, key=lambda page: max(times[page]))
+    slowest = max(times, key=lambda page: p95(times[page]))
     print(
         f"{case}: stall named after {named}; {len(wrong)} wrong incidents {wrong[:2]}\n"
         f"  peak memory {megabytes(pid, 'VmHWM'):.0f} MB; "
         f"server {(cpu_seconds(pid) - spent) / seconds:.0%} of its core, "
         f"load {(time.process_time() - own) / seconds:.0%} of the other\n"
-        f"  pages and API at p95 {p95([t for each in times.values() for t in each])}; "
-        f"the slowest, {slowest}, {p95(times[slowest])}\n"
+        f"  pages and API at p95 {p95([t for each in times.values() for t in each])} ms; "
+        f"the slowest, {slowest}, {p95(times[slowest])} ms\n"
         f"  reports every {fleet.interval} s; replies {dict(fleet.statuses)}"
         + f"; to the flood {dict(flooded)}"
         * bool(flooded)

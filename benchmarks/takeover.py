@@ -29,6 +29,8 @@ def main() -> None:
             wait_for(lambda: diagnosed_through() > killed_at, "the takeover", 60, 0.05)  # noqa: B023
             print(f"taken over after {time.time() - killed_at:.1f} s; {survivor.failures()}")
             doomed.start()
+        doomed.kill()
+        survivor.kill()
 
 
 if __name__ == "__main__":

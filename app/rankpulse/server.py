@@ -69,7 +69,7 @@ def create_app(
 ) -> FastAPI:
     """`site` is the address that links in alerts begin with. `monitoring` goes to `Monitor`."""
     monitor = Monitor(database, settings, time.time(), destinations, **monitoring)
-    writer = Writer(database, monitor.note_outage)
+    writer = Writer(database, monitor.note_outage, monitor.is_late)
     workers: list[Any] = [writer, monitor, *(Courier(database, d, site) for d in destinations)]
 
     @asynccontextmanager

@@ -5,7 +5,7 @@ import time
 import msgspec
 import pytest
 
-from rankpulse.monitor.pacing import fair_share, next_interval, pause
+from rankpulse.monitor.pacing import drawing_pause, fair_share, next_interval, pause
 from rankpulse.protocol import Report
 from rankpulse.store import replicas, worlds, writer
 from rankpulse.store.reports import Arrival
@@ -45,6 +45,14 @@ def test_an_interval_grows_once_for_a_round_of_refusals_and_falls_back_slowly():
 )
 def test_checks_hurry_only_while_a_verdict_is_to_come(cost, interval, calm, unexplained):
     assert (pause(cost, interval, False), pause(cost, interval, True)) == (calm, unexplained)
+
+
+@pytest.mark.parametrize(
+    ("cost", "interval", "is_late", "seconds"),
+    [(0.001, 1, False, 0.9), (0.001, 1, True, 8), (0.6, 4, False, 8), (0.001, 30, False, 8)],
+)
+def test_drawing_gives_way_but_a_view_never_grows_stale(cost, interval, is_late, seconds):
+    assert drawing_pause(cost, interval, is_late) == seconds
 
 
 def test_a_rank_that_was_told_to_report_less_often_is_not_lost(local_database):
@@ -116,6 +124,19 @@ def test_a_refusal_excuses_only_those_that_it_may_have_silenced(
     with database.reading() as connection:
         assert [row.id for row in worlds.watched(connection) if row.refused_at] == excused
     assert outages == []
+
+
+def test_only_a_sender_that_ignores_a_refusal_waits_for_the_next(ingest):
+    def early_by(sender):
+        with pytest.raises(writer.Overloaded) as refusal:
+            ingest.admit(sender, 1)
+        return refusal.value.early_by
+
+    ingest.queued_bytes = 3 * writer.MAX_QUEUED_BYTES
+
+    assert early_by("rude") == 0
+    assert 0 < early_by("rude") <= early_by("rude") <= writer.RETRY_AFTER
+    assert early_by("polite") == 0
 
 
 @pytest.mark.parametrize(("ago", "living", "break_ago"), [(1, 1, 100), (3, 1, 0), (9, 0, 4)])

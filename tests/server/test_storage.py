@@ -128,6 +128,17 @@ def test_a_new_rank_whose_first_reports_arrive_reordered_is_diagnosed(local_data
     assert [each.culprits for each in stage.incidents()] == [[1]]
 
 
+def test_a_backlog_is_summed_up_in_short_transactions_and_whole(database):
+    stage, client = Stage(database), TestClient(create_app(database, Settings()))
+    for first in range(0, 5000, 1000):
+        stage.report([{}], steps=steps(*range(first, first + 1000)))
+
+    assert summing.sum_up(database, 1)
+    with database.reading() as connection:
+        assert summing.backlog(connection) == {1: 2}
+    assert len(csv_rows(client, "jobs/1/metrics.csv")) == 5000
+
+
 def test_old_steps_keep_their_summary_and_those_near_an_incident_stay_whole(database):
     stage, client = Stage(database), TestClient(create_app(database, Settings()))
     for rank, loss in enumerate([3, 1, 50, 2, 4]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 import time
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from rankpulse.protocol import (
 )
 from rankpulse.store.database import UNAVAILABLE
 from rankpulse.store.reports import Arrival
-from rankpulse.store.writer import Overloaded
+from rankpulse.store.writer import RETRY_AFTER, Overloaded
 
 router = APIRouter(tags=["reporting"])
 _PATH = "/api/v1/reports"
@@ -77,8 +78,12 @@ async def post_reports(request: Request) -> Response:
     sender, size = _FIRST_SENDER.search(body, 0, 4096), len(body)
     try:
         lane = state.writer.admit(sender[1].decode(errors="replace") if sender else "", size)
-    except Overloaded:
-        raise HTTPException(429, "the server is overloaded", {"Retry-After": "2"}) from None
+    except Overloaded as refusal:
+        body, sender = b"", None
+        # Even reading what a sender repeats at once would take the core from other jobs.
+        await asyncio.sleep(refusal.early_by)
+        headers = {"Retry-After": str(RETRY_AFTER)}
+        raise HTTPException(429, "the server is overloaded", headers) from None
     since = state.monitor.listening_since
     refusals: list[Receipt] = []
 

@@ -22,7 +22,7 @@ from rankpulse.store.retention import Retention
 
 log = logging.getLogger("rankpulse")
 
-_TICK, _BEAT = 0.25, 1.0
+_TICK, _BEAT, _LATE = 0.25, 1.0, 0.6
 # Worlds of this size have a thread of their own, so that they delay no small one's verdict.
 _LARGE = 2048
 _USUAL_RETENTION = Retention()
@@ -41,7 +41,9 @@ class Monitor:
         retention: Retention = _USUAL_RETENTION,
     ) -> None:
         """A server that restarts under its old `name` takes its jobs back at once."""
-        self._post = Post(database, name or os.urandom(8).hex(), settings, destinations)
+        self._post = Post(
+            database, name or os.urandom(8).hex(), settings, destinations, self.is_late
+        )
         self._report_rate = report_rate
         self.listening_since = self._beat_at = started_at
         self._checked_at = dict.fromkeys((False, True), started_at)
@@ -50,13 +52,17 @@ class Monitor:
             "heartbeat": self._beat,
             "monitor": partial(self._round, False),
             "monitor of large worlds": partial(self._round, True),
-            "housekeeper": Housekeeper(database, self._post.name, retention).turn,
+            "housekeeper": partial(self._tidy, Housekeeper(database, self._post.name, retention)),
         }
         self._loops = [Loop(title, turn, self.note_outage) for title, turn in turns.items()]
 
     @property
     def checked_at(self) -> float:
         return min(self._checked_at.values())
+
+    def is_late(self) -> bool:
+        """Whether the round of the small worlds, which are many, is taking long."""
+        return time.time() - self._checked_at[False] > _LATE
 
     def start(self) -> None:
         for loop in self._loops:
@@ -80,6 +86,10 @@ class Monitor:
     def _watch(self, row: worlds.WorldRow) -> Watch:
         watches = self._watches[row.size >= _LARGE]
         return watches.get(row.id) or watches.setdefault(row.id, Watch(self._post))
+
+    def _tidy(self, housekeeper: Housekeeper) -> float:
+        began, pause = time.monotonic(), housekeeper.turn()
+        return max(pause, min(4 * (time.monotonic() - began), 10)) if self.is_late() else pause
 
     def _beat(self) -> float:
         if time.time() - self.checked_at > 60:  # It cannot diagnose, so others should.

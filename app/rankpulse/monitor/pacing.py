@@ -12,6 +12,7 @@ LONGEST_INTERVAL = 30.0  # Agents accept none longer.
 _STEP = 0.5
 _CALM_SECONDS = 20.0
 _LONGEST_HURRY, _LONGEST_PAUSE = 2.0, 4.0
+_OLDEST_VIEW = 8.0  # With a check's pause, within the 15 s after which pages call it stale.
 
 
 def fair_share(sizes: list[int], report_rate: float) -> float:
@@ -42,6 +43,12 @@ def pause(cost: float, interval: float, is_unexplained: bool) -> float:
     if is_unexplained:
         return min(4 * cost, _LONGEST_HURRY)
     return min(max(8 * cost, interval - 1), _LONGEST_PAUSE)
+
+
+def drawing_pause(cost: float, interval: float, is_late: bool) -> float:
+    """Between drawings of a world whose verdict has not changed."""
+    wanted = math.inf if is_late else max(0.9 * interval, 20 * cost)
+    return max(min(wanted, _OLDEST_VIEW), 4 * cost)
 
 
 def allowing_for(settings: Settings, interval: float) -> Settings:

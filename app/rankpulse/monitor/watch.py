@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rankpulse.alerts.destination import Destination
@@ -18,7 +18,6 @@ from rankpulse.store.database import Database
 from rankpulse.store.mirror import Mirror
 from rankpulse.views import view
 
-_DRAW_SECONDS = 0.9
 # After a world's end its last verdict may still be settling.
 _SETTLE_SECONDS = 2.0
 
@@ -31,6 +30,7 @@ class Post:
     name: str
     settings: Settings
     destinations: Sequence[Destination]
+    is_late: Callable[[], bool]
 
 
 class Watch:
@@ -81,7 +81,7 @@ class Watch:
         if rest or gist != self._drawn_gist or time.monotonic() >= self._draw_at:
             began, spent = time.monotonic(), time.thread_time()
             self._draw(row, found, failure, now)
-            pause = max(_DRAW_SECONDS * interval, 20 * (time.thread_time() - spent))
+            pause = pacing.drawing_pause(time.thread_time() - spent, interval, post.is_late())
             self._drawn_gist, self._draw_at = gist, began + pause
 
     def _draw(

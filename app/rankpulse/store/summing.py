@@ -18,12 +18,14 @@ from rankpulse.store.summaries import Summary
 
 MAX_NAMES = 256
 _MOST_BLOCKS, _MOST_BYTES = 2048, 1 << 20
+# Each step is a row to write for each metric, and reports wait meanwhile.
+_STRETCH, _MOST_STRETCHES = 256, 8
 _STEPS_PER_QUERY = 5000
 
 Key = tuple[str, int]  # A metric's name and a step.
 _FIELDS = Summary.__struct_fields__
 _WAITING = (
-    select(step_blocks.c.id, func.length(step_blocks.c.records))
+    select(step_blocks.c.id, func.length(step_blocks.c.records), *step_blocks.c["low", "high"])
     .where(step_blocks.c.world_id == bindparam("world"), ~step_blocks.c.summed)
     .order_by(step_blocks.c.id)
 )
@@ -122,14 +124,8 @@ def _waiting(
     connection: Connection, world_id: int, most_blocks: int
 ) -> tuple[list[int], dict[Key, tuple[list[int], list[Any]]], bool]:
     """Rows' ids, the ranks and values in them, and whether rows were left."""
-    ids, size = [], 0
+    ids, more = _batch(connection, world_id, most_blocks)
     alike: steps.Records = defaultdict(list)
-    for number, length in connection.execute(
-        _WAITING.limit(most_blocks), {"world": world_id}
-    ).all():
-        ids.append(number)
-        if (size := size + length) > _MOST_BYTES:
-            break
     for packed in connection.scalars(_RECORDS, {"ids": ids}).all() if ids else ():
         for names, records in steps.unpack(packed):
             alike[names] += records
@@ -142,7 +138,19 @@ def _waiting(
                 all_ranks, numbers = values[name, step]
                 all_ranks += ranks
                 numbers += column
-    return ids, values, size > _MOST_BYTES or len(ids) == most_blocks
+    return ids, values, more
+
+
+def _batch(connection: Connection, world_id: int, most_blocks: int) -> tuple[list[int], bool]:
+    ids, size = [], 0
+    stretches: set[int] = set()
+    rows = connection.execute(_WAITING.limit(most_blocks), {"world": world_id}).all()
+    for number, length, low, high in rows:
+        ids.append(number)
+        stretches.update(range(low // _STRETCH, high // _STRETCH + 1)[: _MOST_STRETCHES + 1])
+        if (size := size + length) > _MOST_BYTES or len(stretches) > _MOST_STRETCHES:
+            return ids, True
+    return ids, len(ids) == most_blocks
 
 
 def _known(

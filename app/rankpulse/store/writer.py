@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -22,8 +22,10 @@ from rankpulse.threads import in_background
 MAX_LANE_BYTES, MAX_QUEUED_BYTES = 16 << 20, 48 << 20
 # Well within the 5 s after which an agent gives up on a request.
 MAX_WAIT_SECONDS = 2.0
+RETRY_AFTER = 2
 NEWCOMERS = 0  # The lane of processes whose world is not known yet.
 _BYTES_PER_COMMIT = 1 << 20
+_LONGEST_REST = 0.15
 _MAX_SENDERS = 1 << 18
 _ACQUAINTED_AFTER = 60.0  # By then every running process has reported to this server.
 
@@ -32,6 +34,7 @@ Decode = Callable[[], list[Arrival]]
 
 
 class _Request(NamedTuple):
+    lane: int
     decode: Decode
     size: int
     queued_at: float
@@ -45,18 +48,26 @@ class _Lane:
 
 
 class Overloaded(Exception):
-    pass
+    def __init__(self, early_by: float) -> None:
+        self.early_by = early_by  # The seconds of an earlier refusal's pause that it did not keep.
 
 
 class Writer:
-    def __init__(self, database: Database, note_outage: Callable[[float], None]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        note_outage: Callable[[float], None],
+        diagnosis_is_late: Callable[[], bool] = bool,
+    ) -> None:
         self._database, self._note_outage = database, note_outage
+        self._diagnosis_is_late = diagnosis_is_late
         self.stored = self.refused = self.queued_bytes = 0
         self._lanes: dict[int, _Lane] = {}
         # For each process, the worlds in the last request that carried a report of its own.
         self._worlds_of: dict[str, tuple[int, ...]] = {}
         self._strangers_until = time.monotonic() + _ACQUAINTED_AFTER
         self._refused_worlds: dict[int, float] = {}
+        self._retry_at: dict[str, float] = {}
         self._committing_since: float | None = None
         self._changed = threading.Condition()
         self._stopping = False
@@ -90,14 +101,18 @@ class Writer:
             if stuck or (key == NEWCOMERS and now < self._strangers_until):
                 self._note_outage(time.time())
             self._refused_worlds |= dict.fromkeys(its_worlds, time.time())
-        raise Overloaded
+        if len(self._retry_at) > _MAX_SENDERS:
+            self._retry_at = {}
+        early_by = min(max(0, self._retry_at.get(sender, 0) - now), RETRY_AFTER)
+        self._retry_at[sender] = now + early_by + RETRY_AFTER
+        raise Overloaded(early_by)
 
     def submit(self, key: int, decode: Decode, size: int) -> asyncio.Future[Answer]:
         """`decode` runs on the writer's thread, so that pages never queue behind a burst."""
         done: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         with self._changed:
             lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
-            lane.requests.append(_Request(decode, size, time.monotonic(), done))
+            lane.requests.append(_Request(key, decode, size, time.monotonic(), done))
             lane.size += size
             self.queued_bytes += size
             self._changed.notify()
@@ -105,6 +120,7 @@ class Writer:
 
     def _run(self) -> None:
         while batch := self._next_batch():
+            began = time.monotonic()
             outcomes = self._store(batch)
             by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Request, Answer | Exception]]] = {}
             for request, outcome in zip(batch, outcomes, strict=True):
@@ -112,6 +128,9 @@ class Writer:
             for loop, answered in by_loop.items():
                 with suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(_answer, answered)
+            # Each world's diagnosis waits for a commit. Give back the time that a flood took.
+            if self._diagnosis_is_late():
+                time.sleep(min((time.monotonic() - began) * _largest_share(batch), _LONGEST_REST))
 
     def _next_batch(self) -> list[_Request]:
         with self._changed:
@@ -170,6 +189,13 @@ class Writer:
             answers.append((receipts, min(intervals.values(), default=1.0)))
         self.stored += end
         return answers
+
+
+def _largest_share(batch: list[_Request]) -> float:
+    sizes: Counter[int] = Counter()
+    for request in batch:
+        sizes[request.lane] += request.size
+    return max(sizes.values()) / max(1, sizes.total())
 
 
 def _answer(answered: list[tuple[_Request, Answer | Exception]]) -> None:
