@@ -51,50 +51,66 @@ steps = iter(range(10**6))
 call = lambda: rankpulse.step(next(steps), loss=1.0, lr=0.1, tokens=2.0)
 found["step"] = statistics.median(timeit.repeat(call, number=500, repeat=7)) / 500
 """
-# Short steps of small operations, which is where a contested GIL would show.
+# Short steps of small operations, which is where a contested GIL would show. A machine's speed
+# drifts, so the two jobs of a pair take turns of 0.13 s.
 BUSY = """
-times = []
-for step in range(1200):
-    began = time.perf_counter()
+turn, times = int(os.environ["TURN"]), []
+pathlib.Path(f"ready-{turn}").touch()
+while not os.path.exists(f"ready-{1 - turn}"):
+    time.sleep(0.01)
+ends_at = time.monotonic() + 15
+while (began := time.monotonic()) < ends_at:
+    if int(began / 0.13) % 2 != turn:
+        time.sleep(0.13 - began % 0.13)
+        continue
     model(torch.ones(32, 256)).sum().backward()
     dist.all_reduce(torch.ones(1), group=groups[0])
     optimizer.step()
-    times.append(time.perf_counter() - began)
-found = {"time": statistics.mean(times[200:])}
+    times.append(time.monotonic() - began)
+found = {"time": statistics.mean(times[100:])}
 """
 END = """
 if dist.get_rank() == 0:
-    pathlib.Path("found.json").write_text(json.dumps(found))
+    pathlib.Path(f"found-{os.environ['TURN']}.json").write_text(json.dumps(found))
 dist.destroy_process_group()
 """
 
 
-def start(processes: Processes, body: str, ranks: int, server: Server | None) -> subprocess.Popen:
+def start(
+    processes: Processes, body: str, ranks: int, server: Server | None, turn: int = 0
+) -> subprocess.Popen:
     (processes.folder / "rank.py").write_text(PRELUDE + body + END)
-    (processes.folder / "training").unlink(missing_ok=True)
-    variables = {"RANKPULSE_SERVER": server.url} if server else {}
+    for name in ("training", f"ready-{turn}"):
+        (processes.folder / name).unlink(missing_ok=True)
+    variables = {"TURN": str(turn)} | ({"RANKPULSE_SERVER": server.url} if server else {})
     return processes.start([*torchrun(ranks), "rank.py"], variables)
 
 
-def result(processes: Processes, job: subprocess.Popen) -> dict[str, float]:
+def result(processes: Processes, job: subprocess.Popen, turn: int = 0) -> dict[str, float]:
     assert job.wait(600) == 0, job.log.read_text()
-    return json.loads((processes.folder / "found.json").read_text())
+    return json.loads((processes.folder / f"found-{turn}.json").read_text())
 
 
-def start_up(server: Server | None) -> float:
-    variables = clean_environment() | ({"RANKPULSE_SERVER": server.url} if server else {})
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)
-    times = []
-    for _ in range(21):
+def start_up(server: Server, program: str) -> str:
+    """What the agent adds to a program's run, as the median of pairs."""
+    alone = clean_environment()
+    alone.pop("PYTHONDONTWRITEBYTECODE", None)
+
+    def seconds(variables: dict[str, str]) -> float:
         began = time.perf_counter()
-        subprocess.run([sys.executable, "-c", "pass"], env=variables, check=True)
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
+        subprocess.run([sys.executable, "-c", program], env=variables, check=True)
+        return time.perf_counter() - began
+
+    added = [seconds(alone | {"RANKPULSE_SERVER": server.url}) - seconds(alone) for _ in range(41)]
+    return f"{statistics.median(added) * 1000:.1f} ms"
 
 
 def measure(processes: Processes, pairs: int) -> None:
     server = Server(processes)
-    print(f"import and attach: {(start_up(server) - start_up(None)) * 1000:.1f} ms")
+    print(f"import and attach: {start_up(server, 'pass')}", end=", ")
+    print(
+        f"or {start_up(server, 'import signal, threading, typing')} beside what torch imports too"
+    )
     watched, alone = (result(processes, start(processes, PACED, 1, s)) for s in (server, None))
     print(f"agent's threads: {watched['cpu']:.2%} of a core, {watched['densest']:.2%} at most")
     print(f"agent's memory: {(watched['memory'] - alone['memory']) / 2**20:.1f} MB")
@@ -112,8 +128,9 @@ def measure(processes: Processes, pairs: int) -> None:
 
     changes = []
     for pair in range(pairs):
-        order = (server, None) if pair % 2 else (None, server)
-        times = {each: result(processes, start(processes, BUSY, 1, each))["time"] for each in order}
+        order = [*enumerate((server, None) if pair % 2 else (None, server))]
+        jobs = [start(processes, BUSY, 1, each, turn) for turn, each in order]
+        times = {each: result(processes, jobs[turn], turn)["time"] for turn, each in order}
         changes.append(times[server] / times[None] - 1)
     margin = 2 * statistics.stdev(changes) / len(changes) ** 0.5
     print(

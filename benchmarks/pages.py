@@ -41,6 +41,7 @@ def long_chart(server: Server, page: Page) -> None:
             for n in range(first, first + 1000)
         ]
         post(server.http, report(clock=first, steps=steps)).raise_for_status()
+    wait_for(lambda: server.get("jobs/1/metrics")["items"][0]["step"][-1] > 99_800, "the chart")
     print("100,000 steps, chart drawn:", time_loads(page, "/jobs/1", CHART_DRAWN))
     highest = "Math.max(...document.querySelector('#charts .js-plotly-plot').data[1].y)"
     print("one-step spike kept:", page.evaluate(highest) == 50)
