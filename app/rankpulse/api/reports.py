@@ -79,7 +79,7 @@ async def post_reports(request: Request) -> Response:
     try:
         lane = state.writer.admit(sender[1].decode(errors="replace") if sender else "", size)
     except Overloaded as refusal:
-        body, sender = b"", None
+        body, sender = b"", None  # They would be held during the pause.
         # Even reading what a sender repeats at once would take the core from other jobs.
         await asyncio.sleep(refusal.early_by)
         headers = {"Retry-After": str(RETRY_AFTER)}

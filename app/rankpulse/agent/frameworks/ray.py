@@ -50,9 +50,14 @@ def _loaded_class(self: Any, result: type) -> None:
 
 
 def _raising(cause: BaseException) -> None:
+    if not (boot.rank and actors.actor_id):
+        return
+    error = sys.exc_info()[1]
     # Ray also builds these when it receives an error, and they then have no traceback.
-    if boot.rank and actors.actor_id and getattr(cause, "__traceback__", None):
+    if getattr(cause, "__traceback__", None):
         boot.rank.note_raised(cause)
+    elif boot.rank.seat.drives and error and getattr(error, "cause", None) is cause:
+        boot.rank.note_raised(error)  # It passes one on, and knows in which stage.
 
 
 HOOKS = (
