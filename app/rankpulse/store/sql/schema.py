@@ -133,7 +133,19 @@ ranks = Table(
     _revision("identity_revision"),
     Column("steps_from", BigInteger, nullable=False, server_default="0"),
     Column("steps_through", BigInteger, nullable=False, server_default="-1"),
+    # After a brief report, these and its details complete `state`: see `store.world.briefs`.
+    Column("positions", Text, nullable=False, server_default="null"),
+    Column("operations", Text, nullable=False, server_default=""),  # A name in that table.
+    Column("edition", BigInteger, nullable=False, server_default="-1"),  # Of its details.
+    _revision("details_revision"),
     UniqueConstraint("world_id", "rank"),
+)
+
+rank_details = Table(
+    "rank_details",
+    metadata,
+    _parent("rank", primary_key=True),
+    Column("details", Text, nullable=False),
 )
 
 views = Table(
@@ -159,6 +171,14 @@ stacks = Table(
     _parent("world", primary_key=True),
     Column("name", Text, primary_key=True),
     Column("threads", Text, nullable=False),
+)
+
+operations = Table(
+    "operations",
+    metadata,
+    _parent("world", primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("recent", Text, nullable=False),
 )
 
 step_blocks = Table(

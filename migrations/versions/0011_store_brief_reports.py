@@ -1,0 +1,39 @@
+"""Store a brief report's parts apart: its positions, its details and its recent operations."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0011"
+down_revision = "0010"
+
+_ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def upgrade() -> None:
+    op.add_column("ranks", _required("positions", sa.Text(), server_default="null"))
+    op.add_column("ranks", _required("operations", sa.Text(), server_default=""))
+    op.add_column("ranks", _required("edition", sa.BigInteger(), server_default="-1"))
+    op.add_column("ranks", _required("details_revision", sa.BigInteger(), server_default="0"))
+    op.create_table(
+        "rank_details",
+        _required("rank_id", _ID),
+        _required("details", sa.Text()),
+        sa.ForeignKeyConstraint(
+            ["rank_id"], ["ranks.id"], name="fk_rank_details_rank_id", ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("rank_id", name="pk_rank_details"),
+    )
+    op.create_table(
+        "operations",
+        _required("world_id", _ID),
+        _required("name", sa.Text()),
+        _required("recent", sa.Text()),
+        sa.ForeignKeyConstraint(
+            ["world_id"], ["worlds.id"], name="fk_operations_world_id", ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("world_id", "name", name="pk_operations"),
+    )
+
+
+def _required(name: str, kind: sa.types.TypeEngine, **options: object) -> sa.Column:
+    return sa.Column(name, kind, nullable=False, **options)
