@@ -28,13 +28,13 @@ from tests.support.server import Server
 
 SECONDS, JOBS, RANKS, PER_REQUEST = 20, 8, 64, 8
 SENDERS = JOBS * RANKS // PER_REQUEST
-# A report's JSON. Each # becomes the sender's turn.
-REPORT = (
-    '{"process":"%d-%d","clock":#,"state":{"step":#,"step_time":0.5,"still":0.1,"groups":['
-    '{"key":"world","seq":#},{"key":"tensor","seq":#},{"key":"data","seq":#}]},'
-    '"steps":[{"index":#,"step":#,"metrics":{"loss":2.%d#,"grad_norm":0.%d#,"lr":0.0003,'
-    '"step_time":0.5#}}]}'
+# A rank's brief. Each # becomes the sender's turn.
+BRIEF = (
+    '{"process":"%d-%d","clock":#,"state":{"step":#,"step_time":0.5,"still":0.1},'
+    '"positions":[[#,#,#],[0.1,0.1,0.1],[null,null,null]],"edition":0,'
+    '"records":[[["loss","grad_norm","lr","step_time"],#,[#],[[2.%d#],[0.%d#],[0.0003],[0.5#]]]]}'
 )
+GROUPS = "world", "tensor", "data"
 Request = Callable[[int, int], tuple]  # From a sender's number and its turn.
 
 
@@ -59,21 +59,22 @@ def drive(port: int, request: Request, senders: int = SENDERS) -> tuple[int, flo
 def rankpulse(processes: Processes, database: str) -> float:
     """Return the reports a second that rankpulse stores and rolls up on a database."""
     server = Server(processes, f"--db={database}", command=[*ON_SERVER_CORE, *RANKPULSE])
-    groups = [
-        {"key": k, "name": k, "members": [[0, RANKS, 1]]} for k in ("world", "tensor", "data")
-    ]
+    groups = [{"key": key, "name": key, "members": [[0, RANKS, 1]]} for key in GROUPS]
     for job in range(JOBS):
         about = {"world": {"size": RANKS, "rendezvous": str(job)}, "identity": {"groups": groups}}
-        post(server.http, *(report(rank, 0, str(job), **about) for rank in range(RANKS)))
+        first = [
+            report(rank, 0, str(job), details={"keys": GROUPS}, **about) for rank in range(RANKS)
+        ]
+        post(server.http, briefs=first).raise_for_status()
     bodies = [
-        ",".join(REPORT % (job, rank, rank, rank) for rank in range(first, first + PER_REQUEST))
+        ",".join(BRIEF % (job, rank, rank, rank) for rank in range(first, first + PER_REQUEST))
         for job in range(JOBS)
         for first in range(0, RANKS, PER_REQUEST)
     ]
 
     def request(sender: int, turn: int) -> tuple:
         reports = bodies[sender].replace("#", str(turn))
-        return "/api/v1/reports", f'{{"clock":{turn},"reports":[{reports}]}}'.encode()
+        return "/api/v1/reports", f'{{"clock":{turn},"reports":[],"briefs":[{reports}]}}'.encode()
 
     def rolled_up() -> int:
         tables = (server.http.get(f"/api/v1/jobs/{n + 1}/metrics.csv?name=lr") for n in range(JOBS))
@@ -117,7 +118,7 @@ def pushgateway(processes: Processes, program: str) -> float:
     started(
         processes, [program, f"--web.listen-address=127.0.0.1:{port}", *flags], port, "/-/ready"
     )
-    lines = [f'seq{{group="{name}"}} #' for name in ("world", "tensor", "data")]
+    lines = [f'seq{{group="{name}"}} #' for name in GROUPS]
     text = "\n".join([*lines, "loss 2.#", "grad_norm 0.#", "lr 0.0003", "step_time 0.5#", ""])
 
     def request(sender: int, turn: int) -> tuple:
@@ -136,7 +137,7 @@ def mlflow(processes: Processes, program: str) -> float:
     client = started(processes, [*quiet, *command, f"--port={port}"], port, "/health")
     created = (client.post(f"{api}/create", json={"experiment_id": "0"}) for _ in range(8))
     runs = [each.json()["run"]["info"]["run_id"] for each in created]
-    names = "world", "tensor", "data", "loss", "grad_norm", "lr", "step_time"
+    names = *GROUPS, "loss", "grad_norm", "lr", "step_time"
 
     def request(sender: int, turn: int) -> tuple:
         metrics = [{"key": name, "value": turn, "step": turn, "timestamp": turn} for name in names]

@@ -39,18 +39,28 @@ class HttpConnection:
         self._port = port
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def ask(self, path: str, body: bytes | None = None, kind: str = "application/json"):
+    async def ask(
+        self,
+        path: str,
+        body: bytes | None = None,
+        kind: str = "application/json",
+        zipped: bytes | None = None,
+    ):
         """GET a path, or POST a body to it. Return the status (0 for no answer) and the body."""
+        is_reused = self._streams is not None
         self._streams = self._streams or await asyncio.open_connection("127.0.0.1", self._port)
         reader, writer = self._streams
         head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\nHost: localhost\r\n"
+        if zipped:
+            head, body = f"{head}Content-Encoding: gzip\r\n", zipped
         head += f"Content-Type: {kind}\r\nContent-Length: {len(body or b'')}\r\n\r\n"
         writer.write(head.encode() + (body or b""))
         try:
             answer = await reader.readuntil(b"\r\n\r\n")
         except (OSError, EOFError):
             self._streams = None
-            return 0, b""
+            # Servers close idle connections.
+            return await self.ask(path, body, kind, zipped) if is_reused else (0, b"")
         length = re.search(rb"(?i)content-length: (\d+)", answer)
         return int(answer[9:12]), await reader.readexactly(int(length[1]))
 

@@ -1,6 +1,6 @@
 """One server core under many ranks: the time to a verdict, its memory, and its pages meanwhile.
 
-python -m benchmarks.scale [large] [many] [flood] [small]
+python -m benchmarks.scale [large] [death] [desync] [huge] [many] [flood] [small]
 
 Every simulated host has its own connection, and reports when the server tells it to.
 """
@@ -8,30 +8,59 @@ Every simulated host has its own connection, and reports when the server tells i
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
 import math
 import random
 import sys
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import NamedTuple
 
 import msgspec
 import uvloop
 
 from benchmarks.load import ON_SERVER_CORE, HttpConnection, cpu_seconds, megabytes, workspace
-from rankpulse.agent.transport.schedule import Schedule
-from rankpulse.agent.transport.uplink import read_reply
+from benchmarks.pages import MAP_DRAWN, time_loads
+from rankpulse.agent.transport.briefs import Abridger
+from rankpulse.agent.transport.uplink import backoff, read_reply
+from rankpulse.common.http import TIMEOUT, compressed
+from rankpulse.ingest.writer import RETRY_AFTER
+from rankpulse.simulator.hosts import Host, hosts_of
 from rankpulse.simulator.job import SimulatedJob
-from rankpulse.simulator.layout import GPUS_PER_HOST, Layout
-from rankpulse.simulator.player import Player
+from rankpulse.simulator.layout import Layout
 from rankpulse.simulator.scenario import Scenario
+from tests.support import browser
 from tests.support.processes import RANKPULSE
 from tests.support.reports import report
 from tests.support.server import Server
 
-FAULT_AT, WATCH_FOR = 45.0, 25.0  # Seconds until the stall, and after it.
-# The number of jobs, and the ranks in each.
-CASES = {"large": (1, 16_384), "many": (200, 64), "flood": (200, 64), "small": (3000, 1)}
+
+class Case(NamedTuple):
+    jobs: int
+    ranks: int  # In each job.
+    fault: str = "stall"
+    step_seconds: float = 1
+    start: float = 10  # Seconds over which the hosts start.
+    healthy_at: float = 30  # From then on the healthy job is measured, without pages at first.
+    healthy_for: float = 20
+    watch_for: float = 25  # Seconds after the fault.
+
+
+CASES = {
+    "large": Case(1, 16_384),
+    "death": Case(1, 16_384, "crash"),
+    "desync": Case(1, 16_384, "desync"),
+    "huge": Case(
+        1, 100_000, step_seconds=10, start=60, healthy_at=90, healthy_for=30, watch_for=45
+    ),
+    "many": Case(200, 64),
+    "flood": Case(200, 64),
+    "small": Case(3000, 1),
+}
+BROWSE_BEFORE = 8.0  # Seconds of pages before the fault.
+HEAD_START = 100  # Steps that a job has taken before, so that its reports have their full size.
 PAGES = [
     "/",
     "/jobs/{job}",
@@ -45,49 +74,62 @@ PAGES = [
 
 
 class Fleet:
-    """Simulated jobs, of which the first, "target", stalls at `fault_at`."""
+    """Simulated jobs, of which the first, "target", meets its fault at `fault_at`."""
 
-    def __init__(self, port: int, jobs: int, size: int, fault_at: float | None) -> None:
-        self.port, self.culprit = port, size * 5 // 9
-        layout, fault = Layout.of(size), fault_at and "stall"
-        scenarios = [Scenario(layout, "target", fault, self.culprit, fault_at or 0)]
-        scenarios += [Scenario(layout, f"job-{number}") for number in range(1, jobs)]
+    def __init__(self, port: int, case: Case) -> None:
+        self.port, self.case, self.culprit = port, case, case.ranks * 5 // 9
+        past = HEAD_START * case.step_seconds
+        # Making the hosts takes a while, which must be over before the first one starts.
+        lead = 1 + case.jobs * case.ranks / 8000
+        after = case.healthy_at + case.healthy_for + BROWSE_BEFORE
+        healthy = Scenario(Layout.of(case.ranks), step_seconds=case.step_seconds)
+        scenarios = [
+            replace(
+                healthy, name="target", fault=case.fault, culprit=self.culprit, after=past + after
+            )
+        ]
+        scenarios += [replace(healthy, name=f"job-{number}") for number in range(1, case.jobs)]
         simulated = [SimulatedJob(scenario) for scenario in scenarios]
-        self.players = [Player(job, "") for job in simulated]
-        self.hosts = [range(n, min(size, n + GPUS_PER_HOST)) for n in range(0, size, GPUS_PER_HOST)]
+        self.began = time.monotonic() + lead
+        self.fault_at = self.began + after
+        self.hosts = [h for job in simulated for h in hosts_of(job, self.began - past, HEAD_START)]
         self.statuses: Counter[int] = Counter()
-        self.interval = 1.0
+        self.interval, self.late_by = 1.0, 0.0
 
     def is_right(self, incident: dict, job: int) -> bool:
-        """Whether an incident is the stall. In a job of one rank, it names no culprit."""
-        is_alone = incident["world_size"] == 1 and incident["kind"] == "stall"
-        return incident["job_id"] == job and (is_alone or incident["culprits"] == [self.culprit])
+        """Whether an incident is the fault. In a job of one rank, it names no culprit."""
+        culprits = [self.culprit] if self.case.ranks > 1 else []
+        found = incident["job_id"], incident["kind"], incident["culprits"]
+        return found == (job, self.case.fault, culprits)
 
     def start(self) -> list[asyncio.Task]:
         """Start a task for each host of each job, and return the tasks."""
-        return [asyncio.create_task(self._host(p, h)) for p in self.players for h in self.hosts]
+        return [asyncio.create_task(self._witness(host)) for host in self.hosts]
 
-    async def _host(self, player: Player, ranks: range) -> None:
-        """Report for one host's ranks for ever, at the interval that the server asks for."""
-        connection, schedule = HttpConnection(self.port), Schedule(f"node-{random.random()}")
-        pause, was_asked = random.uniform(0, 5), False
+    async def _witness(self, host: Host) -> None:
+        """Report for one host's ranks for ever, when its schedule says so."""
+        connection, abridger = HttpConnection(self.port), Abridger()
+        due, failures = self.began + random.uniform(0, self.case.start), 0
         while True:
-            await asyncio.sleep(pause)
-            schedule.take_turn(time.monotonic() + 0.01)  # Timers fire up to a millisecond early.
-            reports = player.reports(ranks)
-            body = msgspec.json.encode({"clock": time.monotonic(), "reports": [*reports.values()]})
-            status, answer = await connection.ask("/api/v1/reports", body)
-            self.statuses[status] += 1
-            if status != 200:
-                pause = 2 + random.random()
-                continue
-            receipts, self.interval = read_reply(msgspec.json.decode(answer))
-            player.take(reports, receipts)
-            schedule.follow(self.interval)
-            pause = schedule.due - time.monotonic()
-            # As an agent does once it has read the operations that it was asked for.
-            if not was_asked and (was_asked := b"operations" in answer):
-                pause = 0.5
+            await asyncio.sleep(due - time.monotonic())
+            now = max(due, time.monotonic())  # Timers fire up to a millisecond early.
+            self.late_by = max(self.late_by, now - due)
+            if (host.take_turn(now) or failures) and (reports := host.reports(now)):
+                body = msgspec.json.encode({"clock": now, **abridger.batch(reports)})
+                began = time.monotonic()
+                status, reply = await connection.ask(
+                    "/api/v1/reports", body, zipped=compressed(body)
+                )
+                # A witness would have given up on it.
+                self.statuses[status if time.monotonic() - began < TIMEOUT else 0] += 1
+                if failures := (failures + 1) * (status != 200):
+                    due = time.monotonic() + backoff(failures, RETRY_AFTER * (status == 429))
+                    continue
+                answer = read_reply(msgspec.json.decode(reply), sends_briefs=True)
+                assert not abridger.take(answer), answer
+                host.take(answer.receipts)
+                self.interval = host.schedule.interval
+            due = host.due
 
 
 async def flood(port: int, statuses: Counter[int]) -> None:
@@ -124,43 +166,72 @@ def p95(values: list[float]) -> int:
     return round(sorted(values)[math.ceil(0.95 * len(values)) - 1] * 1000)
 
 
-async def play(server: Server, case: str) -> None:
+def page_loads(server: Server, job: int) -> str:
+    with browser.opened(server.url) as page:
+        return time_loads(page, f"/jobs/{job}", MAP_DRAWN)
+
+
+def refused(statuses: Counter[int]) -> str:
+    return f"{1 - statuses[200] / statuses.total():.2%} of {statuses.total():,}"
+
+
+async def play(server: Server, name: str) -> None:
     """Run one case, and print its figures."""
-    fleet, connection = Fleet(server.port, *CASES[case], FAULT_AT), HttpConnection(server.port)
-    fault_at, tasks, pid = fleet.players[0].began + FAULT_AT, fleet.start(), server.process.pid
-    await asyncio.sleep(fault_at - 15 - time.monotonic())
+    case, connection, pid = CASES[name], HttpConnection(server.port), server.process.pid
+    fleet = Fleet(server.port, case)
+    gc.disable()  # A collection would hold up all hosts for seconds.
+    tasks = fleet.start()
+
+    async def cores_until(moment: float) -> str:
+        began, spent, own = time.monotonic(), cpu_seconds(pid), time.process_time()
+        await asyncio.sleep(moment - began)
+        seconds = time.monotonic() - began
+        load = (time.process_time() - own) / seconds
+        return f"{(cpu_seconds(pid) - spent) / seconds:.0%} of its core (the load {load:.0%})"
+
+    await asyncio.sleep(fleet.began + case.healthy_at - time.monotonic())
+    at_start, fleet.statuses, fleet.late_by = fleet.statuses, Counter(), 0
+    healthy = await cores_until(fleet.fault_at - BROWSE_BEFORE)
     job = json.loads((await connection.ask("/api/v1/jobs?name=target"))[1])["items"][0]["id"]
     times: dict[str, list[float]] = defaultdict(list)
     flooded: Counter[int] = Counter()
-    tasks.append(asyncio.create_task(browse(server.port, job, times)))
+    tasks.append(browsing := asyncio.create_task(browse(server.port, job, times)))
     tasks += [
-        asyncio.create_task(flood(server.port, flooded)) for _ in range(32 * (case == "flood"))
+        asyncio.create_task(flood(server.port, flooded)) for _ in range(32 * (name == "flood"))
     ]
-    began, spent, own, named = time.monotonic(), cpu_seconds(pid), time.process_time(), None
-    while time.monotonic() < fault_at + WATCH_FOR:
-        await asyncio.sleep(0.25)
-        found = json.loads((await connection.ask("/api/v1/incidents"))[1])["items"]
-        if not named and any(fleet.is_right(each, job) for each in found):
-            named = f"{time.monotonic() - fault_at:.1f} s"
+    await asyncio.sleep(fleet.fault_at - time.monotonic())
+    in_the_stop = asyncio.create_task(cores_until(fleet.fault_at + case.watch_for))
+    named, others = None, {}
+    while not in_the_stop.done():
+        await asyncio.sleep(0.1)
+        for each in json.loads((await connection.ask("/api/v1/incidents"))[1])["items"]:
+            seconds = f"{time.monotonic() - fleet.fault_at:.1f} s"
+            if fleet.is_right(each, job):
+                named = named or seconds
+            else:
+                others.setdefault((each["kind"], *each["culprits"]), (seconds, each["summary"]))
+    if not browsing.done():
+        tasks.remove(browsing)
+        browsing.cancel()
+    loads = await asyncio.to_thread(page_loads, server, job) if name == "huge" else ""
+    series = (await connection.ask("/metrics"))[1].decode()
     for task in tasks:
         if task.done():
             task.result()
         task.cancel()
-    seconds = time.monotonic() - began
-    series = (await connection.ask("/metrics"))[1].decode()
     lag = float(series.partition("\nrankpulse_diagnosis_lag_seconds ")[2].split()[0])
-    wrong = [i["summary"] for i in found if not fleet.is_right(i, job)]
     slowest = max(times, key=lambda page: p95(times[page]))
     print(
-        f"{case}: stall named after {named}; {len(wrong)} wrong incidents {wrong[:2]}\n"
-        f"  peak memory {megabytes(pid, 'VmHWM'):.0f} MB; "
-        f"server {(cpu_seconds(pid) - spent) / seconds:.0%} of its core, "
-        f"load {(time.process_time() - own) / seconds:.0%} of the other; "
-        f"diagnosis {lag:.1f} s late at the end\n"
+        f"{name}: {case.fault} named after {named}; other verdicts: {[*others.values()][:3]}\n"
+        f"  server: {healthy} while healthy, {in_the_stop.result()} in the stop\n"
+        f"  peak memory {megabytes(pid, 'VmHWM'):.0f} MB; diagnosis {lag:.1f} s late at the end\n"
         f"  pages and API at p95 {p95([t for each in times.values() for t in each])} ms; "
         f"the slowest, {slowest}, {p95(times[slowest])} ms\n"
-        f"  reports every {fleet.interval} s; replies {dict(fleet.statuses)}"
+        f"  reports every {fleet.interval} s, sent at most {fleet.late_by:.1f} s late; refused "
+        f"{refused(at_start)} requests at the start, and then {refused(fleet.statuses)}"
         + (f"; to the flood {dict(flooded)}" if flooded else "")
+        + (f"\n  its page in Chromium, with the map drawn: {loads}" if loads else ""),
+        flush=True,
     )
 
 
@@ -171,6 +242,8 @@ def main() -> None:
             flags = ["--idle-warning=5"] * (case == "small")
             server = Server(processes, *flags, command=[*ON_SERVER_CORE, *RANKPULSE])
             uvloop.run(play(server, case))
+        gc.enable()
+        gc.collect()
 
 
 if __name__ == "__main__":

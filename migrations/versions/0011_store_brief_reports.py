@@ -1,4 +1,4 @@
-"""Store a brief report's parts apart: its positions, its details and its recent operations."""
+"""Store a brief report's positions, details and operations, and index ranks by host."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -11,9 +11,10 @@ _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 def upgrade() -> None:
     op.add_column("ranks", _required("positions", sa.Text(), server_default="null"))
-    op.add_column("ranks", _required("operations", sa.Text(), server_default=""))
+    op.add_column("ranks", _required("operations", sa.Text(), server_default="null"))
     op.add_column("ranks", _required("edition", sa.BigInteger(), server_default="-1"))
     op.add_column("ranks", _required("details_revision", sa.BigInteger(), server_default="0"))
+    op.create_index("ix_ranks_world_id_host_rank", "ranks", ["world_id", "host", "rank"])
     op.create_table(
         "rank_details",
         _required("rank_id", _ID),
@@ -27,7 +28,7 @@ def upgrade() -> None:
         "operations",
         _required("world_id", _ID),
         _required("name", sa.Text()),
-        _required("recent", sa.Text()),
+        _required("entries", sa.Text()),
         sa.ForeignKeyConstraint(
             ["world_id"], ["worlds.id"], name="fk_operations_world_id", ondelete="CASCADE"
         ),

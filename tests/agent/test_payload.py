@@ -25,6 +25,10 @@ def unknown_keys(value, kind, path=""):
         fields = {field.encode_name: field.type for field in kind.fields}
         inner = [unknown_keys(value[k], fields[k], f"{path}.{k}") for k in value if k in fields]
         return {f"{path}.{key}" for key in value if key not in fields}.union(*inner)
+    if isinstance(kind, inspect.StructType) and isinstance(value, list):
+        return set().union(*map(unknown_keys, value, [field.type for field in kind.fields]))
+    if isinstance(kind, inspect.TupleType) and isinstance(value, list):
+        return set().union(*map(unknown_keys, value, kind.item_types))
     if isinstance(kind, inspect.CollectionType) and isinstance(value, list):
         return set().union(*(unknown_keys(each, kind.item_type, path) for each in value))
     if isinstance(kind, inspect.DictType) and isinstance(value, dict):
@@ -60,5 +64,5 @@ def test_a_real_job_sends_no_unknown_key(processes, server, recorded):
     wait_for(lambda: server.job()["state"] != "running", "its end")
 
     sent = json.dumps(batches)
-    assert all(f'"{key}"' in sent for key in ("pending", "frames", "metrics", "exit", "members"))
-    assert unknown_keys({"reports": [r for b in batches for r in b["reports"]]}, BATCH) == set()
+    assert all(f'"{key}"' in sent for key in ("positions", "frames", "records", "exit", "members"))
+    assert set().union(*(unknown_keys(batch, BATCH) for batch in batches)) == set()

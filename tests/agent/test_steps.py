@@ -1,4 +1,3 @@
-import json
 import math
 
 import pytest
@@ -46,7 +45,7 @@ def test_parts_of_a_report_are_repeated_until_confirmed():
     steps.record(1, {"loss": 1.0})
 
     def send(wants=None):
-        report = json.loads(outbox.report({}, identity={"rank": 0}))
+        report = outbox.report({}, identity={"rank": 0})
         if wants is not None:
             outbox.take_receipt(Receipt(outbox.process, report["clock"], wants, None, 1.0))
         return "identity" in report, len(report["steps"])

@@ -4,7 +4,6 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from rankpulse.report.schema import Exit
 from rankpulse.simulator.job import SimulatedJob
 from rankpulse.simulator.layout import Layout
 from rankpulse.simulator.player import Player
@@ -199,9 +198,9 @@ def test_a_slower_run_shows_where_its_time_goes_and_how_it_compares(server, page
         scenario = Scenario(Layout.of(4), "llm", fault, after=30, head_start=140)
         player = Player(SimulatedJob(scenario), server.url)
         for _ in range(10):  # A round holds one profile.
-            player._send_round(None)
+            player.send_round()
         wait_for(lambda: server.get(f"jobs/{len(server.jobs())}/resources")["items"], "a reading")
-        player._send_round(Exit(code=0))  # So that the page does not go stale.
+        player.send_round({"code": 0})  # So that the page does not go stale.
 
     page.goto("/jobs/2")
     expect(page.locator("#verdict h2")).to_contain_text("the time goes to decode (shards.py:71)")

@@ -112,7 +112,7 @@ def overtake(monkeypatch, database, times):
     """Before each of the next writes, roll up world 1's oldest block, as a housekeeper could."""
     writing, overtaken = database.writing, []
 
-    def writing_second():
+    def writing_second(scope):
         if len(overtaken) < times:
             with monkeypatch.context() as patched:
                 patched.setattr(database, "writing", writing)

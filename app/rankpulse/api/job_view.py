@@ -33,6 +33,7 @@ class WorldBrief(msgspec.Struct):
     heard_at: float
     superseded: bool
     role: str
+    report_interval: float  # Seconds between a rank's reports.
 
 
 class JobView(msgspec.Struct):

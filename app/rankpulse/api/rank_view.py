@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from rankpulse.api.common import Db, FoundWorld, json_reply, replies
 from rankpulse.api.job_view import RankNumber
-from rankpulse.ingest.listening import STALE_AFTER
+from rankpulse.ingest.listening import stale_after
 from rankpulse.store import incidents
 from rankpulse.store.world import outcomes, ranks, views, worlds
 from rankpulse.views import rank_story
@@ -75,7 +75,7 @@ def _find_rank(request: Request, db: Db, world: FoundWorld, rank: RankNumber) ->
 def _is_stale(world: worlds.WorldRow, found: RankView) -> bool:
     """Whether a running world's last news of a rank is too old to tell how it is doing."""
     news_at = min(found.rank.seen_at, found.judged_at or time.time())
-    allowed = max(STALE_AFTER, 3 * world.report_interval)
+    allowed = stale_after(world.report_interval)
     return world.state == "running" and time.time() - news_at > allowed
 
 

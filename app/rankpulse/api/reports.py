@@ -6,43 +6,23 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
-from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rankpulse.api.bodies import UNREADABLE, explain, read_body
+from rankpulse.api import batches
+from rankpulse.api.bodies import read_body
 from rankpulse.api.common import content, json_reply, replies
 from rankpulse.ingest.rank_lookup import Arrival
 from rankpulse.ingest.writer import RETRY_AFTER, RateLimited
-from rankpulse.report.limits import MAX_BODY_BYTES, MAX_REPORT_BYTES, MAX_REPORTS
-from rankpulse.report.schema import Batch, Key, Receipt, Reply, Report, Seconds
+from rankpulse.report.limits import MAX_BODY_BYTES
+from rankpulse.report.schema import Batch, Receipt, Reply
 from rankpulse.store.sql.database import UNAVAILABLE
 
 router = APIRouter(tags=["reporting"])
 _PATH = "/api/v1/reports"
 # Finds the first report's process without decoding the body, which is enough to choose its lane.
 _FIRST_SENDER = re.compile(rb'"process"\s*:\s*"([^"]{1,100})"')
-
-
-class _Envelope(msgspec.Struct):
-    """A batch whose reports are still undecoded, so that a bad one costs only itself."""
-
-    reports: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_REPORTS)]
-    clock: Seconds | None = None
-
-
-class _Sender(msgspec.Struct):
-    """As much of a bad report as its receipt needs."""
-
-    process: Key = ""
-    clock: Seconds = 0
-
-
-_batch = msgspec.json.Decoder(Batch).decode
-_envelope = msgspec.json.Decoder(_Envelope).decode
-_report = msgspec.json.Decoder(Report).decode
 
 
 class FastPath:
@@ -83,44 +63,12 @@ async def post_reports(request: Request) -> Response:
     rejected: list[Receipt] = []
 
     def decode() -> list[Arrival]:
-        batch, rejected[:] = _decode(body)
+        batch, rejected[:] = batches.decode(body)
         sent = batch.clock or 0
-        return [Arrival(each, now - max(0, sent - each.clock), since) for each in batch.reports]
+        reports = batch.reports + batch.briefs
+        return [Arrival(each, now - max(0, sent - each.clock), since, batch) for each in reports]
 
-    receipts, interval = await state.writer.submit(lane, decode, size)
-    problem = rejected[0].error if rejected else None
-    return json_reply(Reply(interval, receipts + rejected, problem), 422 if rejected else 200)
-
-
-def _decode(body: bytes) -> tuple[Batch, list[Receipt]]:
-    """Return a body's valid reports, and a receipt with the error for each that is not valid."""
-    try:
-        if len(body) <= MAX_REPORT_BYTES:
-            return _batch(body), []
-    except UNREADABLE:
-        pass
-    # A list's items take up to 20 times their bytes in memory before its length is checked.
-    if body.count(b",") > MAX_BODY_BYTES // 8:
-        raise HTTPException(422, f"the body may have at most {MAX_BODY_BYTES // 8} values")
-    try:
-        envelope = _envelope(body)
-    except UNREADABLE as error:
-        raise HTTPException(422, explain(error, "$")) from None
-    batch, rejected = Batch([], envelope.clock), []
-    for position, raw in enumerate(envelope.reports):
-        try:
-            if len(raw) > MAX_REPORT_BYTES:
-                raise msgspec.DecodeError(f"A report may have at most {MAX_REPORT_BYTES} bytes")
-            batch.reports.append(_report(raw))
-        except UNREADABLE as error:
-            rejected.append(_error_receipt(raw, explain(error, f"$.reports[{position}]")))
-    return batch, rejected
-
-
-def _error_receipt(raw: msgspec.Raw, problem: str) -> Receipt:
-    """Return the receipt for a bad report, with its process and clock if they can be read."""
-    try:
-        sender = msgspec.json.decode(raw, type=_Sender)
-    except UNREADABLE:
-        sender = _Sender()
-    return Receipt(sender.process, sender.clock, error=problem)
+    reply = await state.writer.submit(lane, decode, size)
+    if rejected:
+        reply.receipts, reply.error = reply.receipts + rejected, rejected[0].error
+    return json_reply(reply, 422 if rejected else 200)

@@ -185,8 +185,7 @@ def _warn_about(database: Database) -> None:
     from rankpulse.store.sql import filesystems
 
     log = logging.getLogger("rankpulse")
-    is_sqlite = database.url.get_backend_name() == "sqlite"
-    if is_sqlite and (kind := filesystems.network_type(Path(str(database)))):
+    if database.is_sqlite and (kind := filesystems.network_type(Path(str(database)))):
         log.warning(
             "%s is on a network filesystem (%s), where SQLite is slow and can be corrupted. Put it "
             "on a local disk, as with --db /var/tmp/rankpulse.db, or use Postgres.",

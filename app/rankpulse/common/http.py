@@ -118,14 +118,19 @@ class Connection:
         self._http = self._http or http.client.HTTPConnection(url.hostname, url.port, timeout)
         self._http._create_connection = self._connect  # type: ignore[attr-defined]
         headers = {"Content-Type": "application/json"}
-        if body and len(body) > 8192:
-            body, headers["Content-Encoding"] = gzip.compress(body, 1), "gzip"
+        if body and (zipped := compressed(body)):
+            body, headers["Content-Encoding"] = zipped, "gzip"
         if token := os.environ.get("RANKPULSE_TOKEN", "").strip():
             if not (token.isascii() and token.isprintable()):
                 raise Refused("RANKPULSE_TOKEN holds characters that no token has")
             headers["Authorization"] = f"Bearer {token}"
         self._http.request(method, url.path.rstrip("/") + path, body, headers)
         return self._http.getresponse()
+
+
+def compressed(body: bytes) -> bytes | None:
+    """Return a body in gzip, or None if it is too small to be worth that."""
+    return gzip.compress(body, 1) if len(body) > 8192 else None
 
 
 def _trust() -> ssl.SSLContext:

@@ -20,13 +20,15 @@ from rankpulse.diagnosis.waits.graph import Waits
 
 _REMEMBERED_RESTS = 8
 _GAP_JITTER = 1.5  # An idle gap has ended when it is this many seconds shorter than before.
-_LONGEST_CHECK_GAP = 4.0  # The most seconds of silence that are put down to a late check.
+# The most seconds of silence that are put down to a late check, unless ranks may be silent longer.
+_LONGEST_CHECK_GAP = 4.0
 
 
 def note_contact(world: World, now: float) -> History:
     """Return the history, updated with when the world was last heard and since when unbroken."""
     history = world.history
-    unwatched = min(now - history.checked_at, _LONGEST_CHECK_GAP)
+    longest_gap = max(_LONGEST_CHECK_GAP, world.settings.silence - 1)
+    unwatched = min(now - history.checked_at, longest_gap)
     resumed = world.heard_at - history.heard_at > world.settings.silence / 2 + unwatched
     since = world.heard_at if resumed else history.heard_since
     since = max(since, world.listening_since)

@@ -21,7 +21,7 @@ TOLERANCE = 2e-4  # About the relative change of one tensor. Less is put down to
 # cross the tolerance one by one, and those that have not yet are no majority.
 _AGREEMENT = 0.01
 _EQUAL_LOSSES = 3  # Checks, each with another value.
-_RANKS_A_SECOND = 2000  # A larger world is compared less often than every second.
+_RANKS_A_SECOND = 1000  # A larger world is compared less often than every second.
 
 _Round = dict[int, Check]  # One check of one model, by rank.
 
@@ -36,6 +36,8 @@ class _Model(NamedTuple):
 def compare(world: World, history: History) -> None:
     """Bring the history's divergence and shared data up to date, if that is due."""
     pause = max(1, world.size / _RANKS_A_SECOND)
+    if pause > 1 and (history.wait or world.ended):
+        pause *= 4  # A failure's verdict comes first.
     if world.alive and history.checked_at < history.compared_at + pause:
         return
     history.compared_at, models = history.checked_at, _models(world)

@@ -9,6 +9,7 @@ from rankpulse.goodput import timeline
 from rankpulse.store import accounts, jobs, run_history
 from rankpulse.store.metrics import rollup
 from rankpulse.store.sql.database import Database
+from rankpulse.store.sql.locks import Scope
 from rankpulse.store.world import worlds
 
 
@@ -39,6 +40,6 @@ def draw_up(database: Database, job_id: int, now: float) -> None:
     for period in periods:
         if period.incident_id:
             costs[period.incident_id] += period.gpu_hours
-    with database.writing() as connection:
+    with database.writing(Scope(jobs=[job_id])) as connection:
         accounts.save(connection, job, hosts, kept_until, periods[same:], now)
         accounts.save_costs(connection, job_id, costs)

@@ -47,6 +47,10 @@ _HOLDER = select(ranks).where(
 _NEW_RANK = insert(ranks).returning(ranks.c.id)
 
 
+class NeedsAllJobs(Exception):
+    """A process must be placed, which may change any job, and only some are locked."""
+
+
 def place(
     connection: Connection,
     process: str,
@@ -55,8 +59,17 @@ def place(
     started_at: float,
     seen_at: float,
     listening_since: float,
+    has_all_jobs: bool,
 ) -> tuple[int, int] | None:
-    """Store a new process as a rank. Return the ids of its row and world, or None to hide it."""
+    """Store a new process as a rank. Return the ids of its row and world, or None to hide it.
+
+    Hiding it writes nothing. Anything else raises `NeedsAllJobs`, unless all are locked.
+    """
+
+    def before_writing() -> None:
+        if not has_all_jobs:
+            raise NeedsAllJobs
+
     job = attempts.job_of(connection, identity)
     if identity.world.standby and (
         not standby.is_a_job(identity, state, seen_at - started_at)
@@ -67,6 +80,7 @@ def place(
     for world in _candidates(connection, identity, job):
         holder = connection.execute(_HOLDER, {"world": world.id, "rank": identity.rank}).first()
         if holder is None and started_at <= _alive_until(world, listening_since):
+            before_writing()
             attempts.join(connection, identity, job, world.job_id)
             world_id = world.id
             break
@@ -76,6 +90,7 @@ def place(
         if _wraps(identity, held_by):
             return None
         if _is_replaced(held_by, msgspec.json.decode(holder.state, type=State), identity):
+            before_writing()
             handover = update(ranks).values(process=process, clock=-1)
             connection.execute(handover.where(ranks.c.id == holder.id))
             if identity.rank == 0:
@@ -84,6 +99,7 @@ def place(
         if state.stage == "starting" and _share_a_script(held_by, identity):
             return None  # A helper beside the rank, unless it goes on to join a world.
     if world_id is None:  # Each candidate has this rank already, or had fallen silent.
+        before_writing()
         is_new = job is None or (job.attempt == 1 and not attempts.has_ranks(connection, job))
         if is_new and (
             earlier := runs.earlier_job(

@@ -8,9 +8,11 @@ import msgspec
 from sqlalchemy import Connection
 
 from rankpulse.ingest import placement
-from rankpulse.report.schema import Identity, Report
+from rankpulse.report.schema import Batch, Identity, Report
 from rankpulse.store.sql import bulk
 from rankpulse.store.sql.database import document
+
+_NO_BATCH = Batch([])
 
 
 class Arrival(NamedTuple):
@@ -19,6 +21,7 @@ class Arrival(NamedTuple):
     report: Report
     taken_at: float  # By the server's clock.
     listening_since: float  # As it was when the report arrived.
+    batch: Batch = _NO_BATCH  # The one that it came in, which has what a brief names.
 
     @property
     def started_at(self) -> float:
@@ -36,6 +39,7 @@ class RankRow(msgspec.Struct, array_like=True, gc=False):
     rank: int
     clock: float  # Of the report whose state is stored.
     stacks_at: float
+    edition: int  # Of its details, or -1 after a plain report.
     # Every step record from the first index to the second is stored, and none after it.
     steps_from: int
     steps_through: int
@@ -44,7 +48,7 @@ class RankRow(msgspec.Struct, array_like=True, gc=False):
 _FIND = """
 WITH v(n, process) AS ({rows})
 SELECT {join}('[' || n || ',' || id || ',' || world_id || ',' || rank || ',' || clock || ','
-    || stacks_at || ',' || steps_from || ',' || steps_through || ']', ',')
+    || stacks_at || ',' || edition || ',' || steps_from || ',' || steps_through || ']', ',')
 FROM v CROSS JOIN ranks WHERE ranks.process = v.process
 """
 _INSERT_IF_FREE = """
@@ -56,7 +60,9 @@ SELECT v.*, -1, '{}', '[]', 0 FROM v WHERE true ON CONFLICT DO NOTHING
 _decode_rows = msgspec.json.Decoder(list[RankRow]).decode
 
 
-def find_or_place(connection: Connection, arrivals: list[Arrival]) -> dict[str, RankRow]:
+def find_or_place(
+    connection: Connection, arrivals: list[Arrival], has_all_jobs: bool
+) -> dict[str, RankRow]:
     """Return the rank of each process, by process id, after placing those that are new.
 
     A process is left out if it has not sent its identity, or if placement hides it.
@@ -78,7 +84,7 @@ def find_or_place(connection: Connection, arrivals: list[Arrival]) -> dict[str, 
         key = msgspec.json.encode((identity.job, identity.world))
         by_world.setdefault(key, []).append((arrival, identity))
     for first, *others in by_world.values():
-        if (world_id := _place(connection, *first)) and others:
+        if (world_id := _place(connection, *first, has_all_jobs)) and others:
             rows = [
                 (world_id, i.rank, i.host, a.report.process, a.started_at, a.taken_at, document(i))
                 for a, i in others
@@ -89,15 +95,19 @@ def find_or_place(connection: Connection, arrivals: list[Arrival]) -> dict[str, 
             inserted = _find(connection, [arrival.report.process for arrival, _ in others])
             others = [each for each in others if each[0].report.process not in inserted]
         for other in others:
-            _place(connection, *other)
+            _place(connection, *other, has_all_jobs)
     return _find(connection, [*rank_rows, *new])  # A new process may have taken over a known rank.
 
 
-def _place(connection: Connection, arrival: Arrival, identity: Identity) -> int | None:
+def _place(
+    connection: Connection, arrival: Arrival, identity: Identity, has_all_jobs: bool
+) -> int | None:
     """Place one process, and return its world's id, or None if it is hidden."""
     times = arrival.started_at, arrival.taken_at, arrival.listening_since
     report = arrival.report
-    placed = placement.place(connection, report.process, identity, report.state, *times)
+    placed = placement.place(
+        connection, report.process, identity, report.state, *times, has_all_jobs
+    )
     return placed and placed[1]
 
 

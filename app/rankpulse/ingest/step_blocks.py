@@ -9,11 +9,13 @@ from before that run needs a look at the stored blocks. `store.metrics.steps` de
 from __future__ import annotations
 
 import time
+from itertools import count, repeat
+from typing import Any
 
 from sqlalchemy import Connection
 
 from rankpulse.ingest.rank_lookup import RankRow
-from rankpulse.report.schema import Step
+from rankpulse.report.schema import Brief, Report
 from rankpulse.store.metrics import steps
 from rankpulse.store.metrics.steps import RANKS_PER_BLOCK, Records
 from rankpulse.store.sql import bulk
@@ -23,6 +25,21 @@ WITH v(world_id, block, low, high, at, records) AS ({rows})
 INSERT INTO step_blocks (world_id, block, low, high, at, records, summed) SELECT *, false FROM v
 """
 
+# Runs of records with consecutive indexes, each with its metrics' names.
+Sent = list[tuple[tuple[str, ...], list[tuple[Any, ...]]]]
+
+
+def sent_in(report: Report, rank: int) -> Sent:
+    """Return a report's step records in the form in which a block has them."""
+    sent: Sent = [
+        (tuple(each.metrics), [(rank, each.index, each.step, *each.metrics.values())])
+        for each in report.steps
+    ]
+    for each in report.records if isinstance(report, Brief) else ():
+        columns = repeat(rank), count(each.first), each.steps, *each.values
+        sent.append((each.names, list(zip(*columns, strict=False))))
+    return sent
+
 
 class NewBlocks:
     """The blocks that one commit will append."""
@@ -31,26 +48,31 @@ class NewBlocks:
         self._connection = connection
         self._blocks: dict[tuple[int, int], Records] = {}  # By world id and block number.
 
-    def add(self, row: RankRow, sent: list[Step]) -> None:
+    def add(self, row: RankRow, sent: Sent) -> None:
         """Add the new records among those that a rank has `sent`, and move the run in its `row`."""
         records = self._blocks.setdefault((row.world_id, row.rank // RANKS_PER_BLOCK), {})
         known: set[int] | None = None
-        for step in sent:
-            index = step.index
-            if index > row.steps_through:
-                if index > row.steps_through + 1:
-                    row.steps_from = index
-                row.steps_through = index
-            elif index >= row.steps_from:
+        for names, alike in sent:
+            # A run has consecutive indexes, so it is usually new as a whole.
+            if known is None and alike[0][1] == row.steps_through + 1:
+                row.steps_through = alike[-1][1]
+                records.setdefault(names, []).extend(alike)
                 continue
-            else:  # It is from before a gap, so only the records can tell whether it is new.
-                known = known or self._known_indexes(row, records, sent)
-                if index in known:
+            for record in alike:
+                index = record[1]
+                if index > row.steps_through:
+                    if index > row.steps_through + 1:
+                        row.steps_from = index
+                    row.steps_through = index
+                elif index >= row.steps_from:
                     continue
-            if known is not None:
-                known.add(index)
-            record = row.rank, index, step.step, *step.metrics.values()
-            records.setdefault(tuple(step.metrics), []).append(record)
+                else:  # It is from before a gap, so only the records can tell whether it is new.
+                    known = known or self._known_indexes(row, records, sent)
+                    if index in known:
+                        continue
+                if known is not None:
+                    known.add(index)
+                records.setdefault(names, []).append(record)
 
     def write(self) -> None:
         """Append the blocks that have records."""
@@ -61,9 +83,9 @@ class NewBlocks:
                 rows.append((*key, min(indexes), max(indexes), now, packed))
         bulk.execute(self._connection, _APPEND, "int8 int4 int8 int8 float8 bytea", rows)
 
-    def _known_indexes(self, row: RankRow, unwritten: Records, sent: list[Step]) -> set[int]:
+    def _known_indexes(self, row: RankRow, unwritten: Records, sent: Sent) -> set[int]:
         """Return a rank's indexes around those `sent` that are stored, or are in this commit."""
-        wanted = [step.index for step in sent]
+        wanted = [record[1] for _, alike in sent for record in alike]
         stored = steps.indexes(self._connection, row.world_id, row.rank, min(wanted), max(wanted))
         records = (record for alike in unwritten.values() for record in alike)
         return stored | {record[1] for record in records if record[0] == row.rank}

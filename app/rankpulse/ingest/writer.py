@@ -1,6 +1,6 @@
 """Commits the reports of many requests in one transaction, and answers each after the commit.
 
-The database has one writer at a time, and a commit costs far more than a report. So requests wait
+A server has one writer at a time, and a commit costs far more than a report. So requests wait
 in a queue, and one thread decodes and stores all that have gathered while it made the last commit.
 A receipt therefore means that its report is stored.
 
@@ -20,11 +20,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from rankpulse.ingest import reports
+from rankpulse.ingest import cadence, reports
 from rankpulse.ingest.listening import Listening
+from rankpulse.ingest.placement import NeedsAllJobs
 from rankpulse.ingest.rank_lookup import Arrival
-from rankpulse.report.schema import Receipt
+from rankpulse.report.schema import Reply
 from rankpulse.store.sql.database import UNAVAILABLE, Database
+from rankpulse.store.sql.locks import Scope
 from rankpulse.store.world import worlds
 from rankpulse.threads import DiagnosisLag, in_background
 
@@ -35,12 +37,14 @@ MAX_WAIT_SECONDS = 2.0
 RETRY_AFTER = 2  # The seconds that a 429 tells its sender to wait.
 NEWCOMERS = 0  # The lane of processes whose world is not known yet.
 _BYTES_PER_COMMIT = 1 << 20  # A batch ends once it has this many.
+# Worlds that have been slowed are in no hurry for an answer. While they report, commits are this
+# many seconds apart, unless this many bytes wait, so that each serves many requests.
+_GATHERING_SECONDS, _WORTHWHILE_BYTES = 0.04, 1 << 17
 _LONGEST_REST = 0.15  # Seconds after a commit, while diagnosis is late.
 _MAX_SENDERS = 1 << 18  # The most processes that are remembered. Beyond it, all are forgotten.
 # Within this many seconds every running process has reported, and so has a lane.
 _LEARNING_SECONDS = 60.0
 
-Answer = tuple[list[Receipt], float]  # With the seconds between reports that the reply asks for.
 Decode = Callable[[], list[Arrival]]
 
 
@@ -51,7 +55,7 @@ class _Request(NamedTuple):
     decode: Decode
     size: int
     queued_at: float
-    done: asyncio.Future[Answer]
+    done: asyncio.Future[Reply]
 
 
 class _Lane:
@@ -88,6 +92,7 @@ class Writer:
         self._limited_worlds: dict[int, float] = {}  # Times of 429s that are not stored yet.
         self._retry_at: dict[str, float] = {}  # When each rate-limited sender may send again.
         self._committing_since: float | None = None
+        self._pacer = cadence.StopPacer()
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = in_background("writer", self._run)
@@ -137,12 +142,12 @@ class Writer:
         self._retry_at[sender] = now + early_by + RETRY_AFTER
         raise RateLimited(early_by)
 
-    def submit(self, key: int, decode: Decode, size: int) -> asyncio.Future[Answer]:
+    def submit(self, key: int, decode: Decode, size: int) -> asyncio.Future[Reply]:
         """Queue a request in the lane `key`, and return the future of its answer.
 
         `decode` runs on the writer's thread, so that pages never wait behind a burst of reports.
         """
-        done: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        done: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         with self._changed:
             lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
             lane.requests.append(_Request(key, decode, size, time.monotonic(), done))
@@ -155,7 +160,7 @@ class Writer:
         while batch := self._next_batch():
             began = time.monotonic()
             outcomes = self._store(batch)
-            by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Request, Answer | Exception]]] = {}
+            by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Request, Reply | Exception]]] = {}
             for request, outcome in zip(batch, outcomes, strict=True):
                 by_loop.setdefault(request.done.get_loop(), []).append((request, outcome))
             for loop, answered in by_loop.items():
@@ -165,6 +170,9 @@ class Writer:
             flood_seconds = (time.monotonic() - began) * _largest_share(batch)
             if rest := self._lag.give_way(flood_seconds, _LONGEST_REST):
                 time.sleep(rest)
+            is_slowed = all(isinstance(each, Reply) and each.interval > 1 for each in outcomes)
+            if is_slowed and self.queued_bytes < _WORTHWHILE_BYTES:
+                time.sleep(max(0, began + _GATHERING_SECONDS - time.monotonic()))
 
     def _next_batch(self) -> list[_Request]:
         """Wait for requests, and take some from each lane in turn. An empty batch means stop."""
@@ -181,7 +189,7 @@ class Writer:
             self.queued_bytes -= size
             return batch
 
-    def _store(self, batch: list[_Request]) -> list[Answer | Exception]:
+    def _store(self, batch: list[_Request]) -> list[Reply | Exception]:
         """Decode and commit a batch, and return each request's answer or error."""
         decoded: list[list[Arrival] | Exception] = []
         for request in batch:
@@ -195,16 +203,12 @@ class Writer:
         self._committing_since = None
         return [next(answers) if isinstance(each, list) else each for each in decoded]
 
-    def _commit(self, batch: list[list[Arrival]]) -> list[Answer | Exception]:
+    def _commit(self, batch: list[list[Arrival]]) -> list[Reply | Exception]:
         """Store the requests' reports in one transaction, and return each one's answer or error."""
         with self._changed:
             limited = dict(self._limited_worlds)
         try:
-            with self._database.writing() as connection:
-                stored = reports.store(connection, [a for each in batch for a in each])
-                worlds.mark_rate_limited(connection, limited)
-                if NEWCOMERS in limited:
-                    worlds.mark_incomplete_rate_limited(connection, limited[NEWCOMERS])
+            stored = self._write([arrival for each in batch for arrival in each], limited)
         except Exception as error:
             if len(batch) == 1 or isinstance(error, UNAVAILABLE):
                 return [error] * len(batch)
@@ -214,7 +218,7 @@ class Writer:
             self._limited_worlds = dict(self._limited_worlds.items() - limited.items())
         if len(self._worlds_of) > _MAX_SENDERS:
             self._worlds_of, self._learning_until = {}, time.monotonic() + _LEARNING_SECONDS
-        answers: list[Answer | Exception] = []
+        answers: list[Reply | Exception] = []
         end = 0
         for request in batch:
             first, end = end, end + len(request)
@@ -225,9 +229,27 @@ class Writer:
             if its_worlds := tuple(intervals):
                 self._worlds_of |= dict.fromkeys([each.process for each in receipts], its_worlds)
             # Take the shortest, or a small world that shares a host with a large one seems silent.
-            answers.append((receipts, min(intervals.values(), default=1.0)))
+            interval = min(intervals.values(), default=1.0)
+            states = [each.report.state for each in request]
+            in_a_stop = self._pacer.stop_interval(min(its_worlds, default=0), interval, states)
+            details = cadence.details_interval(interval)
+            answers.append(Reply(interval, receipts, None, details, in_a_stop))
         self.stored += end
         return answers
+
+    def _write(self, arrivals: list[Arrival], limited: dict[int, float]) -> reports.Stored:
+        """Store reports and the times of 429s, if possible with only their own jobs locked."""
+        if not (self._database.is_sqlite or NEWCOMERS in limited):
+            scope = Scope(worlds=limited, processes=[each.report.process for each in arrivals])
+            with suppress(NeedsAllJobs), self._database.writing(scope) as connection:
+                worlds.mark_rate_limited(connection, limited)
+                return reports.store(connection, arrivals, has_all_jobs=False)
+        with self._database.writing() as connection:
+            stored = reports.store(connection, arrivals)
+            worlds.mark_rate_limited(connection, limited)
+            if NEWCOMERS in limited:
+                worlds.mark_incomplete_rate_limited(connection, limited[NEWCOMERS])
+            return stored
 
 
 def _largest_share(batch: list[_Request]) -> float:
@@ -238,7 +260,7 @@ def _largest_share(batch: list[_Request]) -> float:
     return max(sizes.values()) / max(1, sizes.total())
 
 
-def _answer(answered: list[tuple[_Request, Answer | Exception]]) -> None:
+def _answer(answered: list[tuple[_Request, Reply | Exception]]) -> None:
     """Complete the requests' futures. This must run on their event loop."""
     for request, outcome in answered:
         if request.done.cancelled():  # Its caller has hung up.

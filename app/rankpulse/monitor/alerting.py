@@ -24,6 +24,7 @@ from rankpulse.store import alerts, incidents, jobs
 from rankpulse.store.alerts import Alert
 from rankpulse.store.incidents import Incident
 from rankpulse.store.jobs import Job
+from rankpulse.store.sql import locks
 
 _SENT_AT_ONCE = 3  # How many alerts of a crash loop are not held back.
 _FIRST_GAP, _LONGEST_GAP = 120.0, 1800.0  # Seconds between the later ones. The gap doubles.
@@ -41,6 +42,7 @@ def queue(
     job = jobs.get(connection, touched[0].job_id) if touched else None
     if job is None:
         return
+    locks.take_for_alerts(connection)
     for incident in touched:
         is_muted = max(job.muted_until or 0, incident.muted_until or 0) > now
         # One that a restart closes in the very check that opens it has not been announced yet.

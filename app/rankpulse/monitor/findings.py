@@ -19,6 +19,7 @@ from rankpulse.store import incidents
 from rankpulse.store.metrics import curves
 from rankpulse.store.profiles import eras, recent
 from rankpulse.store.sql.database import Database
+from rankpulse.store.sql.locks import Scope
 from rankpulse.store.world import worlds
 
 _ERAS_WAIT = 90.0  # Seconds. A rank's oldest profile is overwritten after twice as long.
@@ -39,7 +40,7 @@ def update(database: Database, world_id: int, now: float) -> None:
         new = recent.new_in(connection, world_id, math.inf if is_urgent else now - _ERAS_WAIT)
         changes = eras.with_added(connection, world_id, new.sample) if new.sample else None
     if has_moved or changes:
-        with database.writing() as connection:
+        with database.writing(Scope(worlds=[world_id])) as connection:
             if worlds.get(connection, world_id) is None:  # Its job has been deleted.
                 return
             curves.save(connection, world_id, detectors)
@@ -51,7 +52,7 @@ def update(database: Database, world_id: int, now: float) -> None:
         _explain(connection, world_id, found, before, has_moved, bool(changes))
     if found != before and not row.superseded:
         newly_slow = found.stragglers.keys() - before.stragglers.keys()
-        with database.writing() as connection:
+        with database.writing(Scope(worlds=[world_id])) as connection:
             curves.save_findings(connection, world_id, found)
             if unasked := sorted(n for n in newly_slow if not sends_profiles(n, row.size)):
                 recent.ask(connection, world_id, unasked)

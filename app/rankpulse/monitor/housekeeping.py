@@ -16,7 +16,8 @@ from rankpulse.store.cleanup import retention
 from rankpulse.store.cleanup.retention import Retention
 from rankpulse.store.metrics import rollup, tiers
 from rankpulse.store.sql.database import UNAVAILABLE, Database
-from rankpulse.store.world import stacks, worlds
+from rankpulse.store.sql.locks import Scope
+from rankpulse.store.world import shared_parts, worlds
 from rankpulse.threads import DiagnosisLag
 
 log = logging.getLogger("rankpulse")
@@ -121,7 +122,7 @@ class Housekeeper:
         if self._to_tier:
             world_id = self._to_tier.pop()
             try:
-                with self._database.writing() as connection:
+                with self._database.writing(Scope(worlds=[world_id])) as connection:
                     if tiers.extend(connection, world_id):
                         self._to_tier.insert(0, world_id)
             except UNAVAILABLE:
@@ -172,15 +173,16 @@ class Housekeeper:
         self._account_at = time.time() + _ACCOUNT_EVERY
 
     def _sweep(self, now: float) -> None:
-        """If a sweep is due, fail the alerts that nobody delivers, and delete unused stacks."""
+        """If a sweep is due, fail the alerts that nobody delivers, and delete unused parts."""
         if now >= self._swept_at + _SWEEP_EVERY:
             with self._database.writing() as connection:
                 known = [each.name for each in self._destinations]
                 alerts.expire(connection, known, now - GIVE_UP_SECONDS, now)
                 active = worlds.heard_since(connection, self._swept_at)
             for world_id in active:
-                with self._database.writing() as connection:
-                    stacks.forget_unused(connection, world_id)
+                with self._database.writing(Scope(worlds=[world_id])) as connection:
+                    shared_parts.stacks.forget_unused(connection, world_id)
+                    shared_parts.operations.forget_unused(connection, world_id)
             self._swept_at = now
 
     def _prune(self, now: float) -> bool:

@@ -18,6 +18,7 @@ from rankpulse.monitor.watch import MonitorContext, Watch
 from rankpulse.store import replicas
 from rankpulse.store.cleanup.retention import Retention
 from rankpulse.store.sql.database import UNAVAILABLE, Database
+from rankpulse.store.sql.locks import NO_JOB, Scope
 from rankpulse.store.world import worlds
 from rankpulse.threads import DiagnosisLag, Loop
 
@@ -32,6 +33,7 @@ _MOST_LAG = 30  # Seconds. With a check this late, the server is not doing its j
 _STUCK_SECONDS = 60  # With no round for this long, the monitor is not working.
 _ROUTINE_SECONDS = 0.25  # How long a round may go on checking worlds in which nothing seems amiss.
 _AMISS_SECONDS = 3.0  # How long a report of a rank that stands still makes its world urgent.
+_NEWS_PAUSE = 0.3  # From the news of a stop or a death to a check, for other hosts' news to come.
 _RETRY_SECONDS = 10  # Before a world whose diagnosis raised an error is tried again.
 _DEFAULT_RETENTION = Retention()
 
@@ -104,7 +106,7 @@ class Monitor:
             loop.ask_to_stop()
         for loop in self._loops:
             loop.stop()
-        with suppress(*UNAVAILABLE), self._context.database.writing() as connection:
+        with suppress(*UNAVAILABLE), self._context.database.writing(NO_JOB) as connection:
             replicas.leave(connection, self._context.name)
 
     def _heartbeat(self) -> float:
@@ -112,7 +114,7 @@ class Monitor:
         if self.is_stuck:  # It stays silent, so that the others take its jobs.
             return _HEARTBEAT_PAUSE
         self._notice_missed_heartbeats()
-        with self._context.database.writing() as connection:
+        with self._context.database.writing(NO_JOB) as connection:
             self._notice_missed_heartbeats()  # The wait for the write lock may have been long.
             replicas.heartbeat(connection, self._context.name, self._listening.since)
         self._heartbeat_at = time.time()
@@ -151,6 +153,9 @@ class Monitor:
         watches |= {new: Watch(context) for new in ours.keys() - watches.keys()}
         for number in self._slow_down(ours.values(), shares):
             watches[number].note_pacing(time.time())
+        for number, watch in watches.items():
+            if ours[number].amiss_at > watch.checked_at:
+                self._bring_forward(number, watch, large)
         due = sorted((w.due, number) for number, w in watches.items() if w.due <= time.monotonic())
         now, routine = time.time(), []
         for _, number in due:
@@ -171,6 +176,14 @@ class Monitor:
             context.lag.has_backlog = self._overdue[False] > _BACKLOG_SECONDS
         return 0 if self._overdue[large] > _BACKLOG_SECONDS else _ROUND_PAUSE
 
+    def _bring_forward(self, world_id: int, watch: Watch, large: bool) -> None:
+        """Check a world sooner, since a rank has stopped or ended. Read a large one meanwhile."""
+        now = time.monotonic()
+        if (sooner := max(watch.due_if_amiss, now + _NEWS_PAUSE)) < watch.due:
+            watch.due = sooner
+            if large:
+                watch.read_ahead(world_id)
+
     def _slow_down(self, ours: Iterable[worlds.Watched], shares: pacing.Shares) -> list[int]:
         """Hold worlds to their share at once, and return the ids of those that were slowed.
 
@@ -180,7 +193,7 @@ class Monitor:
         sizes = {each.size for each in running}
         shortest = {size: pacing.shortest_interval(size, shares.of(size)) for size in sizes}
         if too_fast := {w.id: shortest[w.size] for w in running if w.interval < shortest[w.size]}:
-            with self._context.database.writing() as connection:
+            with self._context.database.writing(Scope(worlds=too_fast)) as connection:
                 worlds.slow_down(connection, too_fast)
         return list(too_fast)
 
@@ -188,7 +201,7 @@ class Monitor:
         self, world_id: int, watch: Watch, live: replicas.LiveReplicas, shares: pacing.Shares
     ) -> None:
         """Check one world and set when it is next due, so that a costly one starves no other."""
-        began, spent = time.monotonic(), time.thread_time()
+        began, cost_before = time.monotonic(), watch.cost
         with self._context.database.reading() as connection:
             if (row := worlds.get(connection, world_id)) is None:
                 return
@@ -200,12 +213,12 @@ class Monitor:
             raise
         except Exception:
             log.exception("cannot diagnose world %s of job %s", row.id, row.job_id)
-            watch.due = began + _RETRY_SECONDS
+            watch.due = watch.due_if_amiss = began + _RETRY_SECONDS
         else:
-            cost = time.thread_time() - spent
-            pause = pacing.check_pause(cost, row.report_interval, watch.is_unexplained)
-            watch.due = began + max(pause, pacing.budget_pause(cost, watch.cost))
-            watch.cost = cost
+            cost, least = watch.cost, pacing.budget_pause(watch.cost, cost_before)
+            usual = pacing.check_pause(cost, row.report_interval, watch.is_unexplained)
+            if_amiss = pacing.check_pause(cost, 1, not watch.has_a_culprit)
+            watch.due, watch.due_if_amiss = began + max(least, usual), began + max(least, if_amiss)
 
 
 def _is_urgent(world: worlds.Watched, watch: Watch, settings: Settings, now: float) -> bool:

@@ -20,17 +20,19 @@ from rankpulse.diagnosis.settings import Settings
 from rankpulse.report.limits import LONGEST_INTERVAL
 from rankpulse.threads import DiagnosisLag
 
-DEFAULT_REPORT_RATE = 4200  # Reports a second, from all ranks together.
+DEFAULT_REPORT_RATE = 2400  # Reports a second, from all ranks together.
 _INTERVAL_STEP = 0.5  # Intervals are multiples of this many seconds.
 _CALM_SECONDS = 20.0  # With no 429 and no change for this long, an interval may shrink.
-# The most seconds between two checks of a world: while a verdict is to come, and otherwise.
+# The most seconds between two checks of a world: while a verdict is to come, and otherwise,
+# unless its reports are further apart.
 _LONGEST_URGENT_PAUSE, _LONGEST_PAUSE = 2.0, 4.0
-_LARGEST_SHARE = 1 / 3  # Of a core, that one world's checks may take.
+_LARGEST_SHARE = 1 / 2  # Of a core, that one world's checks may take, apart from drawing.
 # A request costs as much as this many reports. A smaller world is tiny, and counts as this large.
 _FEWEST_RANKS = 4
 # The seconds after which a view is drawn again. With a check's usual pause, this stays within the
 # 15 s after which pages call a view stale.
 _OLDEST_VIEW = 8.0
+_COSTLY_DRAWING = 0.05  # CPU seconds. A cheaper one delays no verdict.
 
 
 class Shares(NamedTuple):
@@ -88,13 +90,15 @@ def check_pause(cost: float, interval: float, is_unexplained: bool) -> float:
     """Return the pause between a world's checks. It is shorter while a verdict is expected."""
     if is_unexplained:
         return min(4 * cost, _LONGEST_URGENT_PAUSE)
-    return min(max(8 * cost, interval - 1), _LONGEST_PAUSE)
+    return min(
+        max(16 * cost, interval - 1), max(_LONGEST_PAUSE, 2 * interval - 2), LONGEST_INTERVAL
+    )
 
 
 def budget_pause(cost: float, cost_before: float) -> float:
     """Return the least pause between a world's checks, however urgent they are.
 
-    One costly check does not count, since the first loads every rank and some draw the view.
+    One costly check does not count, since the first loads every rank.
     """
     return min(cost, cost_before) / _LARGEST_SHARE
 
@@ -103,6 +107,11 @@ def drawing_pause(cost: float, interval: float, lag: DiagnosisLag) -> float:
     """Return the seconds between drawings of a world whose verdict has not changed."""
     usual = min(max(0.9 * interval, 20 * cost), _OLDEST_VIEW)
     return max(usual, 4 * cost, lag.give_way(math.inf, _OLDEST_VIEW))
+
+
+def postponement(cost: float) -> float:
+    """Return for how long a world's next drawing may wait for the verdict on a stop."""
+    return 20 * cost if cost > _COSTLY_DRAWING else -math.inf
 
 
 def allowing_for(settings: Settings, interval: float) -> Settings:

@@ -21,6 +21,7 @@ from rankpulse.monitor.incidents import draw_evidence, follow_siblings, reconcil
 from rankpulse.store import checkpoints, incidents, replicas
 from rankpulse.store.metrics import resources
 from rankpulse.store.sql.database import Database
+from rankpulse.store.sql.locks import Scope
 from rankpulse.store.world import clock_steps, sibling_worlds, views, worlds
 from rankpulse.store.world.snapshot_cache import SnapshotCache
 from rankpulse.threads import DiagnosisLag
@@ -56,21 +57,25 @@ class Watch:
     def __init__(self, context: MonitorContext) -> None:
         self._context = context
         self.checked_at = 0.0
-        self.cost = 0.0  # The CPU seconds of its last check.
+        self.cost = 0.0  # The CPU seconds of its last check, apart from drawing.
         self.is_in_trouble = False  # It has a failure, or a quiet rank that may turn out lost.
         self._rewound_at = -math.inf  # On the monotonic clock.
         self._forget()
 
     def _forget(self) -> None:
         self._snapshots = SnapshotCache()
-        self.due = time.monotonic()  # The monotonic time of its next check.
+        # The monotonic time of its next check, and the same if a rank stops or ends meanwhile.
+        self.due = self.due_if_amiss = time.monotonic()
+        self.has_a_culprit, self._rank_count = False, 0
         self.is_unexplained = True  # Whether something looks wrong, and has no culprit yet.
         # When its report interval last changed. A 429 just before the first check must count.
         self._paced_at = time.time() - 10
         self._drawn_outcome: object = None  # The state and failure that the stored view shows.
         self._draw_at = 0.0  # The monotonic time at which the view is drawn again in any case.
+        self._postponement = -math.inf  # How long a stop may put that off, once.
         self._read_at = 0.0  # When the next reading of its memory and GPUs is due.
         self._view: view.View | None = None
+        self._drawn_groups: int | None = None  # The revision of the groups that it shows.
         # The `Stepping.counted` for which the stored step offset is final, if it is.
         self._offset_is_for: bool | None = None
 
@@ -81,7 +86,7 @@ class Watch:
         second the world may send. The result is dropped if the job has passed to another replica,
         or if `row` has gone out of date.
         """
-        context, self.checked_at = self._context, now
+        context, self.checked_at, spent = self._context, now, time.thread_time()
         settings = pacing.allowing_for(context.settings, row.report_interval)
         with context.database.reading() as connection:
             world = self._snapshots.snapshot(connection, row)
@@ -114,7 +119,7 @@ class Watch:
         )
         furthest = job_progress.furthest_rank(found.world)
         touched, pictures = [], draw_evidence(open_incidents, found, now)
-        with context.database.writing() as connection:
+        with context.database.writing(Scope(worlds=[row.id])) as connection:
             if not replicas.live(connection).owns(context.name, row.job_id):
                 return
             if not worlds.save_diagnosis(connection, row, found, furthest, interval, settled):
@@ -128,18 +133,36 @@ class Watch:
             alerting.queue(connection, context.destinations, [*touched, *closed], now)
         if interval != row.report_interval:
             self.note_pacing(now)
-        is_amiss = bool(found.waits.blocked_ops or found.failure) or len(world.alive) != row.size
-        self.is_unexplained = is_amiss and not (found.failure and found.failure.culprits)
+        # While a world's ranks still arrive, it is no news that some are missing.
+        is_filling = row.size > len(world.ranks) > self._rank_count > 0
+        lacks_ranks, self._rank_count = len(world.alive) != row.size, len(world.ranks)
+        is_amiss = bool(found.waits.blocked_ops or found.failure) or (
+            lacks_ranks and not is_filling
+        )
+        self.has_a_culprit = bool(found.failure and found.failure.culprits)
+        self.is_unexplained = is_amiss and not self.has_a_culprit
         failure = next((each for each in touched if each.is_failure and not each.resolved_at), None)
         quiet = (r for r in world.ranks.values() if world.heard_at - r.seen_at > settings.silence)
         self.is_in_trouble = bool(failure) or any(not rank.state.exit for rank in quiet)
+        self.cost = time.thread_time() - spent
         # The view is drawn after the commit, so that drawing never delays a verdict.
         outcome = found.state, failure and (failure.kind, failure.culprits)
+        if self.is_unexplained:  # Nor should it delay the check that may bring one.
+            self._draw_at = max(self._draw_at, time.monotonic() + self._postponement)
+            self._postponement = -math.inf
         if settled or outcome != self._drawn_outcome or time.monotonic() >= self._draw_at:
             began, spent = time.monotonic(), time.thread_time()
             self._draw(row, found, failure, now)
-            pause = pacing.drawing_pause(time.thread_time() - spent, interval, context.lag)
+            cost = time.thread_time() - spent
+            pause = pacing.drawing_pause(cost, interval, context.lag)
+            self._postponement = pacing.postponement(cost)
             self._drawn_outcome, self._draw_at = outcome, began + pause
+
+    def read_ahead(self, world_id: int) -> None:
+        """Read what has changed, so that the next check has less to."""
+        with self._context.database.reading() as connection:
+            if row := worlds.get(connection, world_id):
+                self._snapshots.snapshot(connection, row)
 
     def note_pacing(self, now: float) -> None:
         """Record that the world's interval has changed, so that earlier 429s no longer count."""
@@ -149,7 +172,7 @@ class Watch:
         """Follow a clock that was set back. The next check reads the world anew."""
         log.warning("job %s has times %.0f s ahead of this server's clock", row.job_id, seconds)
         self._rewound_at = time.monotonic()
-        with self._context.database.writing() as connection:
+        with self._context.database.writing(Scope(worlds=[row.id])) as connection:
             current = worlds.get(connection, row.id)
             if current and current.history == row.history:  # Otherwise it is rewound already.
                 clock_steps.rewind(connection, row, seconds, now)
@@ -179,11 +202,13 @@ class Watch:
         if self._view is None:
             with database.reading() as connection:
                 self._view = views.load(connection, row.id)
-        self._view = view.build(found, failure, self._view, now)
+        revision = self._snapshots.groups_revision
+        self._view = view.build(found, failure, self._view, now, revision != self._drawn_groups)
+        self._drawn_groups = revision
         waits = rank_waits.build(found.waits, failure.culprits if failure else [])
         is_due = found.state == "running" and row.heard_at >= self._read_at
         reading = gauges.read(found.world) if is_due else None
-        with database.writing() as connection:
+        with database.writing(Scope(worlds=[row.id])) as connection:
             views.save(connection, row.id, self._view, waits)
             if reading and worlds.get(connection, row.id):  # Its job may have been deleted.
                 self._read_at = resources.add(connection, row.id, reading, now)

@@ -297,6 +297,16 @@ class Profile(TypedDict):
     stacks: list[SampledStack]
 
 
+class Details(TypedDict, total=False):
+    keys: list[str]
+    waiting: Waiting | None
+    gpu: Gpu
+    memory: Memory
+    host_usage: HostUsage
+    device_usage: DeviceUsage
+    replicas: list[Replica]
+
+
 class Report(TypedDict, total=False):
     process: str
     clock: float

@@ -1,8 +1,8 @@
 """The report format as the server decodes and checks it, with each field's limits.
 
 A `Batch` holds `Report`s. Each has a rank's `State` and, when needed, its `Identity`, stacks and
-steps. The `Reply` holds a `Receipt` for each. Class names and docstrings here appear in the OpenAPI
-document.
+steps. A `Brief` is a report that leaves out more of what the server has already. The `Reply` holds
+a `Receipt` for each. Class names and docstrings here appear in the OpenAPI document.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from rankpulse.report.limits import (
     MAX_SECONDS,
     MAX_SETTINGS,
     MAX_SPANS,
+    MAX_STEPS,
     MAX_WORLD_SIZE,
     SLACK_MEMBER,
 )
@@ -46,6 +47,8 @@ Word = Annotated[str, Meta(min_length=1, max_length=100)]
 Line = Annotated[str, Meta(max_length=300)]
 Text = Annotated[str, Meta(max_length=8000)]
 Link = Annotated[str, Meta(max_length=MAX_LINK_LENGTH, pattern=r"^https?://")]
+# The name of some stacks or operations: 24 hex digits of a hash of their JSON.
+Hash = Annotated[str, Meta(max_length=24, pattern=r"^[0-9a-f]{24}$")]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 RankNumber = Annotated[int, Meta(ge=0, lt=MAX_WORLD_SIZE)]
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
@@ -77,6 +80,9 @@ class Thread(Part):
     frames: Annotated[list[Frame], Meta(max_length=128)]
 
 
+Threads = Annotated[list[Thread], Meta(max_length=32)]
+
+
 class Operation(Part):
     """A collective, send or receive. With no `op`, all that is known is that it exists."""
 
@@ -102,6 +108,9 @@ class Operation(Part):
         return self.logged_seq or self.seq
 
 
+Recent = Annotated[tuple[Operation, ...], Meta(max_length=32)]
+
+
 class Rhythm(Part):
     """How many collectives each recent optimizer step issued in a group.
 
@@ -121,7 +130,7 @@ class GroupState(Part):
     still: Seconds = 0  # Since the group last made progress.
     blind: bool = False  # Unfinished operations cannot be seen.
     pending: Operation | None = None  # The oldest unfinished operation.
-    recent: Annotated[tuple[Operation, ...], Meta(max_length=32)] = ()
+    recent: Recent = ()
     rhythm: Rhythm | None = None
     replayed: Count = 0  # How many of `seq` ran in CUDA graphs, which torch does not number.
 
@@ -556,24 +565,100 @@ class Report(Part):
     state: State
     started: Seconds | None = None  # The same clock when the process began.
     identity: Identity | None = None
-    stacks: Annotated[list[Thread], Meta(max_length=32)] | None = None
-    steps: Annotated[list[Step], Meta(max_length=1000)] = msgspec.field(default_factory=list)
+    stacks: Threads | None = None
+    steps: Annotated[list[Step], Meta(max_length=MAX_STEPS)] = msgspec.field(default_factory=list)
     spans: Annotated[tuple[Span, ...], Meta(max_length=MAX_SPANS)] = ()
     profile: Profile | None = None
 
 
+class Positions(Part, array_like=True):
+    """A rank's `GroupState`s as columns. A group's place in them is its place in `Details.keys`."""
+
+    seq: Annotated[tuple[Count, ...], Meta(max_length=MAX_GROUPS)] = ()
+    still: Annotated[tuple[Seconds, ...], Meta(max_length=MAX_GROUPS)] = ()
+    rhythm: Annotated[tuple[Rhythm | None, ...], Meta(max_length=MAX_GROUPS)] = ()
+    # For each group that is not exact, is blind or has replayed: its place, and those three.
+    unusual: Annotated[
+        tuple[tuple[Count, bool, bool, Count], ...], Meta(max_length=MAX_GROUPS)
+    ] = ()
+    # For each group whose `pending` is a send or a receive: its place, and that.
+    transfers: Annotated[tuple[tuple[Count, Operation], ...], Meta(max_length=MAX_GROUPS)] = ()
+
+    def __post_init__(self) -> None:
+        if not len(self.seq) == len(self.still) == len(self.rhythm):
+            raise ValueError("`seq`, `still` and `rhythm` differ in length")
+
+
+# For each group of a rank, its `pending` collective and its `recent` ones.
+Entries = Annotated[list[tuple[Operation | None, Recent]], Meta(max_length=MAX_GROUPS)]
+
+
+class Details(Part):
+    """The parts of a `State` that change slowly, and the `key` of each of its groups."""
+
+    keys: Annotated[tuple[Word, ...], Meta(max_length=MAX_GROUPS)] = ()
+    waiting: Waiting | None = None
+    gpu: Gpu | None = None
+    memory: Memory | None = None
+    host_usage: HostUsage | None = None
+    device_usage: DeviceUsage | None = None
+    replicas: Annotated[tuple[Replica, ...], Meta(max_length=MAX_REPLICAS)] = ()
+
+
+class Records(Part, array_like=True):
+    """Consecutive `Step`s with the same metrics, as columns. The first has the index `first`."""
+
+    names: Annotated[tuple[Word, ...], Meta(max_length=MAX_METRICS)]
+    first: Count
+    steps: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_STEPS)]
+    # For each name, its value at each step.
+    values: Annotated[tuple[tuple[float | NonFinite, ...], ...], Meta(max_length=MAX_METRICS)]
+
+    def __post_init__(self) -> None:
+        if list(map(len, self.values)) != [len(self.steps)] * len(set(self.names)):
+            raise ValueError("`values` needs a value for each of its distinct names and its steps")
+        if len(self.values) != len(self.names) or "\0" in "".join(self.names):
+            raise ValueError("a metric's name repeats, or holds NUL")
+
+
+class Brief(Report):
+    """A report whose `state` lacks its groups and its details.
+
+    `positions` and the entries that `operations` names make up the groups. `details` may be left
+    out if the server has confirmed this `edition` of them.
+    """
+
+    stacks: Hash | None = None  # type: ignore[assignment]
+    positions: Positions = msgspec.field(default_factory=Positions)
+    operations: Hash | None = None
+    records: Annotated[tuple[Records, ...], Meta(max_length=MAX_STEPS)] = ()  # As `steps`.
+    edition: Count = 0
+    details: Details | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.records) > 1 and sum(len(each.steps) for each in self.records) > MAX_STEPS:
+            raise ValueError(f"`records` may have at most {MAX_STEPS} steps")
+
+
 class Batch(msgspec.Struct):
-    """The body of a request: reports from one or more processes on a host."""
+    """The body of a request: reports from one or more processes on a host.
+
+    `stacks` and `operations` hold what its briefs name, unless their world has that already.
+    """
 
     reports: Annotated[list[Report], Meta(max_length=MAX_REPORTS)]
     clock: Seconds | None = None  # The same clock at sending, which gives each report's age.
+    briefs: Annotated[list[Brief], Meta(max_length=MAX_REPORTS)] = []
+    stacks: Annotated[dict[Hash, Threads], Meta(max_length=MAX_REPORTS)] = {}
+    operations: Annotated[dict[Hash, Entries], Meta(max_length=MAX_REPORTS)] = {}
 
 
-class Receipt(msgspec.Struct, omit_defaults=True):
+class Receipt(msgspec.Struct, omit_defaults=True, gc=False):
     """The server's answer to the report with this `process` and `clock`.
 
-    `wants` lists what to send next: "identity" (nothing was stored), "stacks", "operations" or
-    "profile". `error` means that the report is malformed and should not be repeated.
+    `wants` lists what to send next: "identity" (nothing was stored), "whole" (the server lacks
+    something that the brief left out), "stacks", "operations" or "profile". `error` means that the
+    report is malformed and should not be repeated.
     """
 
     process: str
@@ -583,8 +668,14 @@ class Receipt(msgspec.Struct, omit_defaults=True):
 
 
 class Reply(msgspec.Struct, omit_defaults=True):
-    """The answer to a batch: its receipts, and the seconds to wait before the next report."""
+    """The answer to a batch: its receipts, and the seconds to wait before the next report.
+
+    A server that takes briefs also says for how many seconds changed details may be held back, and
+    how many to leave between the briefs at the start of an unusual stop.
+    """
 
     interval: float
     receipts: list[Receipt]
     error: str | None = None
+    details_interval: float | None = None
+    stop_interval: float | None = None

@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections import defaultdict
+from typing import cast
+
+import msgspec
 
 from rankpulse.diagnosis.kinds import KINDS
 from rankpulse.report import schema
 from rankpulse.report.limits import STILL_AFTER
-from rankpulse.report.schema import GroupState, Operation, State, Thread
+from rankpulse.report.payload import Identity, State, Thread
 from rankpulse.report.vocabulary import CHECKPOINT_SAVE, DATA_LOADING
-from rankpulse.simulator import stacks
+from rankpulse.simulator import groups, stacks
 from rankpulse.simulator.execution import run_until_stuck
-from rankpulse.simulator.health import STEP_SECONDS, Health
+from rankpulse.simulator.health import Health
 from rankpulse.simulator.layout import GPUS_PER_HOST, Call
 from rankpulse.simulator.scenario import Scenario
 
 # The faults under which steps go on. None is a healthy job.
 _KEEPS_TRAINING = (None, *(kind for kind, traits in KINDS.items() if not traits.is_failure))
+_VERSIONS = {"python": "3.12.7", "torch": "2.13.0", "cuda": "13.0", "nccl": "2.28.9"}
+_SETTINGS = {
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+    "GLOO_SOCKET_IFNAME": "ib0",
+    "NCCL_DEBUG": "WARN",
+    "NCCL_IB_HCA": "mlx5_0,mlx5_1,mlx5_2,mlx5_3,mlx5_4,mlx5_5,mlx5_6,mlx5_7",
+    "NCCL_SOCKET_IFNAME": "ib0",
+    "TORCH_FR_DUMP_TEMP_FILE": "/workspace/dumps/trace_",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+}
+# The fields of an identity that an agent sends even though they are empty.
+_UNSET: dict[str, object] = dict.fromkeys(
+    ["host_kind", "wrapper_pid", "wrapper_script", "actor", "raised"]
+)
+_UNSET |= {"cluster": "", "pod": "", "thresholds": {}, "gaps": [], "links": {}}
 _OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.50 GiB."
 
 
@@ -25,8 +43,9 @@ class SimulatedJob:
     """The ranks of a scenario. Their states depend only on the seconds since the job began."""
 
     def __init__(self, scenario: Scenario) -> None:
-        self.scenario, self.run = scenario, os.urandom(8).hex()
+        self.scenario, self.run = scenario, os.urandom(12).hex()
         self.health = Health(scenario)
+        self.stops_after = math.inf if scenario.fault in _KEEPS_TRAINING else scenario.after
         layout, culprit = scenario.layout, scenario.culprit
         self._groups = [layout.groups(rank) for rank in range(layout.size)]
         self._programs = [layout.step(rank) for rank in range(layout.size)]
@@ -47,52 +66,88 @@ class SimulatedJob:
         )
         if scenario.fault == "device":
             self._finished[culprit] = self._position
+        self._keys = [{kind: group.key for kind, group in its.items()} for its in self._groups]
+        alike: dict[tuple[Call, ...], tuple[Call, ...]] = {}
+        relative = (_counted_from(rank, program) for rank, program in enumerate(self._programs))
+        self._calls = [alike.setdefault(calls, calls) for calls in relative]
+        self._described: dict[str, object] = {}  # Each group as an identity lists it, by its key.
 
     def identity(self, rank: int) -> schema.Identity:
-        return schema.Identity(
-            job=schema.JobIdentity(self.scenario.name, self.run, "simulator", simulated=True),
-            world=schema.WorldIdentity(self.run, self.scenario.layout.size),
-            rank=rank,
-            host=f"sim-{rank // GPUS_PER_HOST:04d}",
-            pid=4000 + rank % GPUS_PER_HOST,
-            device=f"cuda:{rank % GPUS_PER_HOST}",
-            versions={"python": "3.12.7", "torch": "2.13.0", "nccl": "2.28.9"},
-            settings={"NCCL_DEBUG": "WARN", "NCCL_SOCKET_IFNAME": "ib0"},
-            witnessed=True,
-            groups=list(self._groups[rank].values()),
+        """Return `describe(rank)` as the server decodes it."""
+        return msgspec.convert(self.describe(rank), schema.Identity)
+
+    def state(
+        self, rank: int, elapsed: float, asked: bool
+    ) -> tuple[schema.State, list[schema.Thread]] | None:
+        """Return what `sample` does, as the server decodes it."""
+        seen = self.sample(rank, elapsed, asked)
+        return seen and (
+            msgspec.convert(seen[0], schema.State),
+            msgspec.convert(seen[1], list[schema.Thread]),
         )
+
+    def describe(self, rank: int) -> Identity:
+        """Return a rank's identity, with as many fields as an agent sends."""
+        scenario, local = self.scenario, rank % GPUS_PER_HOST
+        job = schema.JobIdentity(scenario.name, self.run, "simulator", simulated=True)
+        for group in self._groups[rank].values():
+            if group.key not in self._described:
+                self._described[group.key] = msgspec.to_builtins(group)
+        identity = {
+            "job": msgspec.structs.asdict(job),
+            "world": msgspec.structs.asdict(schema.WorldIdentity(self.run, scenario.layout.size)),
+            "rank": rank,
+            "host": f"sim-{rank // GPUS_PER_HOST:04d}",
+            "pid": 4000 + local,
+            "device": f"cuda:{local}",
+            "gpu": f"GPU-{rank:08x}-5151-4151-a151-{self.run[:12]}",
+            "versions": _VERSIONS,
+            "settings": _SETTINGS,
+            "witnessed": True,
+            "groups": [self._described[key] for key in self._keys[rank].values()],
+        }
+        return cast("Identity", _UNSET | identity)
 
     def step_at(self, elapsed: float) -> int:
         """Return the step after `elapsed` seconds. It stays the same once a fault halts the job."""
-        if self.scenario.fault not in _KEEPS_TRAINING:
-            elapsed = min(elapsed, self.scenario.after)
-        return self.health.step_at(elapsed)
+        return self.health.step_at(min(elapsed, self.stops_after))
 
-    def state(self, rank: int, elapsed: float, asked: bool) -> tuple[State, list[Thread]] | None:
+    def sample(self, rank: int, elapsed: float, asked: bool) -> tuple[State, list[Thread]] | None:
         """Return a rank's state and stacks after `elapsed` seconds, or None if it is silent.
 
         `asked` is whether the server has asked the rank to read its operations.
         """
         scenario, step = self.scenario, self.step_at(elapsed)
-        state = State(step=step, step_time=STEP_SECONDS)
-        still = elapsed - scenario.after
-        if scenario.fault in _KEEPS_TRAINING or still < 0:
-            state.groups = self._group_states(rank, step, 0, 0, 0, asked)
-            self.health.add_to(state, rank, still)
-            return state, []
-        if scenario.fault == "lost" and rank in self.stopped:
-            return None
-        finished, program = self._finished[rank], self._programs[rank]
+        has_stopped, still = elapsed >= self.stops_after, 0.0
         absent = rank in self.stopped and scenario.fault not in ("desync", "comm_hang", "device")
-        ahead = 1 if scenario.blocking_wait else 1 + scenario.run_ahead
-        issued = finished if absent else min(finished + ahead, len(program))
-        state.groups = self._group_states(rank, step, finished, issued, still, asked)
-        state.still = state.motionless = still
+        finished = issued = 0
+        if has_stopped:
+            if scenario.fault == "lost" and absent:
+                return None
+            ahead = 0 if absent else 1 if scenario.blocking_wait else 1 + scenario.run_ahead
+            finished, still = self._finished[rank], round(elapsed - self.stops_after, 2)
+            issued = min(finished + ahead, len(self._calls[rank]))
+        is_still = still >= STILL_AFTER
+        has_read = asked and is_still and issued > finished
+        moment = groups.Moment(step, finished, issued, is_still, has_read, scenario.blocking_wait)
+        about = self._keys[rank], rank, self._calls[rank], moment, still, round(elapsed, 2)
+        state: State = {
+            "stage": "running",
+            "still": still,
+            "motionless": still,
+            "groups": groups.states(*about),
+            "unplaced_work": False,
+            "new_groups": len(self._keys[rank]) * scenario.layout.data,
+            "pipeline_stage": str(rank * scenario.layout.pipeline // scenario.layout.size),
+            **self.health.readings(rank, step, elapsed),
+        }
+        if not has_stopped:
+            return state, []
         if absent:
             return state, self._describe_culprit(state, still)
-        state.activity = "busy"  # A rank that waits for NCCL spins.
-        state.thread_in = "device"
-        state.in_collective = scenario.blocking_wait
+        state |= {"activity": "busy", "thread_in": "device"}  # A rank that waits for NCCL spins.
+        if scenario.blocking_wait:
+            state["in_collective"] = True
         if scenario.fault == "desync" and rank == scenario.culprit:
             return state, stacks.STRAY
         return state, stacks.BLOCKING if scenario.blocking_wait else stacks.RUNNING_AHEAD
@@ -118,55 +173,33 @@ class SimulatedJob:
     def _describe_culprit(self, state: State, still: float) -> list[Thread]:
         """Put the fault into the state of a rank that is before its call. Return its stacks."""
         fault = self.scenario.fault
-        state.activity, state.thread_in = "blocked", "other"
+        state |= {"activity": "blocked", "thread_in": "other"}
         if fault == "gil":
-            state.frozen = schema.Freeze("gil", still, stack_taken=True)
-            state.still = state.motionless = 0
+            state["frozen"] = {
+                "why": "gil",
+                "seconds": still,
+                "stack_taken": True,
+                "worked_ago": None,
+            }
+            state["still"] = state["motionless"] = 0
         elif fault == "crash":
-            state.exit = schema.Exit(signal="SIGBUS", stack_taken=True)
+            state["exit"] = {"signal": "SIGBUS", "stack_taken": True}
         elif fault == "oom":
-            state.exit = schema.Exit(error=_OUT_OF_MEMORY, stack_taken=True)
+            state["exit"] = {"error": _OUT_OF_MEMORY, "stack_taken": True}
         if fault in ("gil", "oom"):
             return stacks.COMPUTING
-        state.phase = DATA_LOADING if fault == "stall" else CHECKPOINT_SAVE
-        state.phase_for = still
+        state["phase"] = DATA_LOADING if fault == "stall" else CHECKPOINT_SAVE
+        state["phase_for"] = still
         return stacks.LOADING if fault == "stall" else stacks.SAVING
 
-    def _group_states(
-        self, rank: int, step: int, finished: int, issued: int, still: float, asked: bool
-    ) -> list[GroupState]:
-        """Return a rank's state in each of its groups.
 
-        The rank has done `step` whole steps. Of the next step's calls, it has issued the first
-        `issued` and finished the first `finished`.
-        """
-        program, blind = self._programs[rank], self.scenario.blocking_wait
-        counts: dict[tuple[str, bool], int] = defaultdict(int)
-        for call in program:
-            counts[call.group, call.peer is not None] += step
-        entries: dict[str, list[Operation]] = {}
-        for position, call in enumerate(program[:issued]):
-            counts[call.group, call.peer is not None] += 1
-            entry = _operation(call, counts[call.group, call.peer is not None])
-            entry.issued, entry.done = position, position < finished
-            entries.setdefault(call.group, []).append(entry)
-        states = []
-        for kind, group in self._groups[rank].items():
-            state = GroupState(group.key, counts[kind, False], still=still, blind=blind)
-            states.append(state)
-            if kind not in entries:
-                continue
-            unfinished = [entry for entry in entries[kind] if not entry.done]
-            if unfinished and still >= STILL_AFTER and not blind:
-                state.pending = unfinished[0] if asked else Operation()
-            if asked and not blind and issued > finished:
-                state.recent = tuple(entry for entry in entries[kind] if not entry.p2p)
-        return states
-
-
-def _operation(call: Call, seq: int) -> Operation:
-    """Return a call as an agent would report it."""
-    if call.peer is None:
-        return Operation(call.op, seq, elements=1 << 24, dtype="BFloat16")
-    to, source = ((call.peer,), ()) if call.source is None else ((), (call.peer,))
-    return Operation(call.op, seq, p2p=True, to=to, source=source)
+def _counted_from(rank: int, program: list[Call]) -> tuple[Call, ...]:
+    """Return a rank's calls with their peers counted from it, so that a stage's are equal."""
+    return tuple(
+        call
+        if call.peer is None
+        else call._replace(source=call.peer - rank)
+        if call.to is None
+        else call._replace(to=call.peer - rank)
+        for call in program
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from rankpulse.common.digest import digest
 from rankpulse.report.ranges import as_ranges
 from rankpulse.report.schema import Group
 
@@ -104,7 +105,7 @@ def _group(kind: str, name: int, ranges: tuple[range, ...]) -> Group:
     backend = "gloo" if kind.endswith("GLOO") else "nccl"
     triples = as_ranges(rank for run in ranges for rank in run)
     return Group(
-        key=f"{backend}:{name}",
+        key=f"{backend}:{name}:{digest(str(triples))[:10]}",
         name=str(name),
         description=kind,
         backend=backend,

@@ -59,6 +59,7 @@ def build(world: World, group: Group, seq: int, culprits: list[int]) -> Grid:
     """Return a group's grid around `seq`, with the culprits' rows first and then the smallest."""
     columns, blamed = list(range(max(1, seq - _BEFORE), seq + _AFTER + 1)), set(culprits)
     folded: dict[tuple[bool, tuple[GridCell, ...]], list[int]] = {}
+    known: dict[object, list[int]] = {}  # The same rows, by objects that most ranks share.
     absent = members.unreported(world, group.members, members.MAX_UNREPORTED)
     listed = sorted(members.reported(world, group) + absent)
     for number in listed:
@@ -70,8 +71,11 @@ def build(world: World, group: Group, seq: int, culprits: list[int]) -> Grid:
         if world.from_files:
             outdated = rank is None or rank.state_in(group.key) is None
         state = (rank and rank.state_in(group.key)) or GroupState(group.key)
-        cells = tuple(_cell(state, column, outdated) for column in columns)
-        folded.setdefault((number in blamed, cells), []).append(number)
+        about = id(state.recent), id(state.pending), state.seq, outdated
+        if (row := known.get((number in blamed, about))) is None:
+            cells = tuple(_cell(state, column, outdated) for column in columns)
+            row = known[number in blamed, about] = folded.setdefault((number in blamed, cells), [])
+        row.append(number)
     votes: list[Counter[str]] = [Counter() for _ in columns]
     for (at_fault, cells), numbers in folded.items():
         for vote, cell in zip(votes, cells, strict=True):

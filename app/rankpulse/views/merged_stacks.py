@@ -33,14 +33,15 @@ def build(world: World, culprits: list[int]) -> MergedStacks:
     """Merge the stacks that are current, or that were sent since a user last asked for stacks."""
     blamed = set(culprits)
     alike: dict[tuple[bool, bool, object], list[Rank]] = {}
-    places: dict[int, object] = {}  # Ranks with equal stacks usually share one list.
+    numbers: dict[object, int] = {}  # For each distinct stack, by its files and lines.
+    known: dict[int, int] = {}  # The same by `id`. Ranks with equal stacks usually share one list.
     for rank in world.ranks.values():
         asked_for = 0 < world.stacks_asked_at <= rank.stacks_at
-        if rank.stack and (rank.stack_is_current or asked_for):
-            if id(rank.stack) not in places:
-                places[id(rank.stack)] = tuple((frame.file, frame.line) for frame in rank.stack)
-            key = rank.number in blamed, rank.stack_is_current, places[id(rank.stack)]
-            alike.setdefault(key, []).append(rank)
+        if (stack := rank.stack) and ((is_current := rank.stack_is_current) or asked_for):
+            if id(stack) not in known:
+                places = tuple((frame.file, frame.line) for frame in stack)
+                known[id(stack)] = numbers.setdefault(places, len(numbers))
+            alike.setdefault((rank.number in blamed, is_current, known[id(stack)]), []).append(rank)
     ordered = sorted(alike.items(), key=lambda item: (not item[0][0], len(item[1])))
     if len(ordered) > _MAX_STACKS:  # Keep the commonest too: the rare ones are compared with it.
         ordered.insert(_MAX_STACKS - 1, ordered.pop())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from itertools import chain
+from operator import attrgetter
 from typing import Literal
 
 import msgspec
@@ -21,6 +22,8 @@ _UNFOLDED_UP_TO = 16  # A world of up to this many ranks has a row for each.
 Cell = tuple[int, Literal["", "waits", "awaited"]] | None
 _Cells = tuple[Cell, ...]
 _Stops = tuple[int | None, ...]
+_Mark = tuple[Literal["waits", "awaited"], int | None]  # With the SeqNum, if it has one.
+_KEY = attrgetter("key")
 
 
 class RankRow(msgspec.Struct):
@@ -52,32 +55,30 @@ def build(
 
     `stop` is the operation that the verdict is about.
     """
-    awaited, waiting = _stops(waits.chain_ends), _stops(waits.blocked_ops_of)
-    column_of = _columns(world, {key for _, key in waiting})
+    awaited, waiting = _marks(waits.chain_ends, "awaited"), _marks(waits.blocked_ops_of, "waits")
+    marked = awaited | waiting  # A chain end waits for nobody.
+    column_of = _columns(world, set().union(*waiting.values()))
     # The columns of the stop come first, so that a narrow screen shows them.
-    keys = [stop.group.key if stop else "", *(key for _, key in [*awaited, *waiting])]
+    keys = [stop.group.key if stop else "", *chain.from_iterable(marked.values())]
     stopped = [column_of[key] for key in keys if key in column_of]
     columns = list(dict.fromkeys([*stopped, *column_of.values()]))[:_MAX_COLUMNS]
     folded: dict[tuple[Condition, int | None, _Cells, _Stops, int], list[int]] = {}
     absent = members.unreported(world, [(0, world.size, 1)], members.MAX_UNREPORTED)
     listed = sorted(world.numbers + absent)
+    known: dict[object, tuple[_Cells, _Stops]] = {}  # Most ranks' cells are some other rank's.
     for number in listed:
-        rank, condition = world.ranks.get(number), conditions[number]
-        cells: dict[str, Cell] = {}
-        stops: dict[str, int | None] = {}
-        for state in rank.state.groups if rank else ():
-            if column := column_of.get(state.key):
-                at = number, state.key
-                if at in waiting:
-                    cells[column], stops[column] = (state.seq, "waits"), waiting[at]
-                elif at in awaited:
-                    cells[column], stops[column] = (state.seq, "awaited"), awaited[at]
-                else:
-                    cells[column] = state.seq, ""
-        row = tuple(map(cells.get, columns)), tuple(map(stops.get, columns))
+        rank = world.ranks.get(number)
+        states, marks = rank.state.groups if rank else [], marked.get(number, {})
+        seen = tuple(
+            [(column_of[s.key], s.seq, marks.get(s.key)) for s in states if s.key in column_of]
+        )
+        if (row := known.get(seen)) is None:
+            cells: dict[str, Cell] = {at: (seq, mark[0] if mark else "") for at, seq, mark in seen}
+            stops = {at: mark[1] for at, _, mark in seen if mark}
+            row = known[seen] = tuple(map(cells.get, columns)), tuple(map(stops.get, columns))
         alone = number if world.size <= _UNFOLDED_UP_TO else 0
         step = rank.state.step if rank else None
-        folded.setdefault((condition, step, *row, alone), []).append(number)
+        folded.setdefault((conditions[number], step, *row, alone), []).append(number)
     rows = list(folded.items())
     if world.size > _UNFOLDED_UP_TO:
         rows.sort(key=lambda item: list(CONDITIONS).index(item[0][0].letter))
@@ -91,33 +92,39 @@ def build(
     )
 
 
-def _stops(by_rank: dict[int, list[BlockedOperation]]) -> dict[tuple[int, str], int | None]:
-    """Return the SeqNums of ranks' blocked operations, by rank and group key. P2p has none."""
-    return {
-        (number, each.group.key): None
-        if each.operation.p2p or each.in_graph
-        else each.operation.shown_seq
-        for number, blocked_ops in by_rank.items()
-        for each in reversed(blocked_ops)
+def _marks(
+    by_rank: dict[int, list[BlockedOperation]], word: Literal["waits", "awaited"]
+) -> dict[int, dict[str, _Mark]]:
+    """Return a mark for each of some ranks' blocked operations, by rank and by group key."""
+    marks: dict[BlockedOperation, tuple[str, _Mark]] = {
+        each: (each.group.key, (word, _shown_seq(each))) for each in set().union(*by_rank.values())
     }
+    return {number: dict(map(marks.__getitem__, reversed(its))) for number, its in by_rank.items()}
+
+
+def _shown_seq(blocked_op: BlockedOperation) -> int | None:
+    return (
+        None if blocked_op.operation.p2p or blocked_op.in_graph else blocked_op.operation.shown_seq
+    )
 
 
 def _columns(world: World, waited_in: set[str]) -> dict[str, str]:
     """Return a heading for each group in use, by its key. Sibling groups share a heading."""
     used = waited_in | {s.key for r in world.ranks.values() for s in r.state.groups if s.seq}
-    groups = {key: group for key, group in world.groups.items() if key in used}
+    groups = {key: world.groups[key] for key in used if key in world.groups}
     several_backends = len({group.backend for group in groups.values()}) > 1
     headings: dict[str, str] = {}
+    unnamed = set(groups)
     for rank in world.ranks.values():
-        if all(state.key in headings or state.key not in groups for state in rank.state.groups):
+        if unnamed.isdisjoint(keys := list(map(_KEY, rank.state.groups))):
             continue
-        taken: Counter[str] = Counter()
-        for group in filter(None, (groups.get(state.key) for state in rank.state.groups)):
+        taken: dict[str, int] = {}
+        for group in filter(None, map(groups.get, keys)):
             heading = _heading(group, few=len(groups) <= _MAX_COLUMNS)
             heading += f" ({group.backend})" if several_backends else ""
-            taken[heading] += 1
-            repeat = taken[heading]
+            repeat = taken[heading] = taken.get(heading, 0) + 1
             headings.setdefault(group.key, f"{heading} {repeat}" if repeat > 1 else heading)
+        unnamed.difference_update(keys)
     return {key: text for key, text in headings.items() if groups[key].size > 1 or world.size == 1}
 
 

@@ -64,15 +64,12 @@ class Reading(msgspec.Struct, array_like=True):
 
 def read(world: World) -> dict[str, Reading]:
     """Return the reading of each gauge that some living rank has, by the gauge's name."""
-    found = {}
+    found, states = {}, {rank.number: rank.state for rank in world.alive}
     for name, gauge in GAUGES.items():
-        values, limits = {}, {}
-        for rank in world.alive:
-            if (pair := gauge.read(rank.state)) and pair[0] is not None:
-                values[rank.number], limits[rank.number] = pair[0], pair[1]
-        if values:
+        pairs = zip(states, map(gauge.read, states.values()), strict=True)
+        if values := {number: pair[0] for number, pair in pairs if pair and pair[0] is not None}:
             highest, mean = max(values, key=values.__getitem__), sum(values.values()) // len(values)
             each = values if world.size <= EACH_RANK_UP_TO else {}
-            low, high = min(values.values()), values[highest]
-            found[name] = Reading(low, mean, high, highest, limits[highest], each)
+            high, limit = gauge.read(states[highest]) or (0, None)
+            found[name] = Reading(min(values.values()), mean, high or 0, highest, limit, each)
     return found

@@ -99,7 +99,13 @@ class View(msgspec.Struct):
     links: dict[str, str] = {}  # The run's pages in experiment trackers.
 
 
-def build(found: Diagnosis, failure: Verdict | None, before: View | None, now: float) -> View:
+def build(
+    found: Diagnosis,
+    failure: Verdict | None,
+    before: View | None,
+    now: float,
+    has_new_groups: bool = True,
+) -> View:
     """Return a world's new view, which continues the heat map and phase marks of `before`.
 
     `failure` is the verdict of the world's open incident, which can outlast the diagnosis that
@@ -118,7 +124,7 @@ def build(found: Diagnosis, failure: Verdict | None, before: View | None, now: f
         built_at=now,
         picture=_picture(world, waits, failure, states, stop),
         table=rank_table.build(world, waits, states, stop),
-        groups=setup.families(world),
+        groups=before.groups if before and not has_new_groups else setup.families(world),
         differences=setup.differences(world),
         gaps=gaps,
         heat=trends.heat(heat, world, waits, culprits, now) if running else heat,

@@ -13,6 +13,7 @@ from rankpulse.api.goodput import DEFAULT_DAYS
 from rankpulse.api.jobs import ChosenFilter, with_verdicts
 from rankpulse.store import accounts, alerts, jobs
 from rankpulse.store.metrics import glance
+from rankpulse.store.world import worlds
 from rankpulse.web.rendering import render
 
 router = APIRouter(include_in_schema=False)
@@ -57,6 +58,7 @@ def cluster_page(
         "cluster.html",
         jobs=with_verdicts(db, found[:_JOBS_PER_PAGE]),
         sparklines=glance.sparklines(db, ids),
+        intervals=worlds.longest_intervals(db, ids),
         not_heard_of=alerts.jobs_not_heard_of(db, ids),
         filters={name: value for name, value in chosen._asdict().items() if value},
         everyone=everyone,

@@ -20,7 +20,7 @@ from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.kinds import KINDS
 from rankpulse.diagnosis.own_code import is_library_file
 from rankpulse.diagnosis.verdict import Verdict
-from rankpulse.ingest.listening import STALE_AFTER
+from rankpulse.ingest.listening import stale_after
 from rankpulse.report.schema import Frame
 from rankpulse.report.vocabulary import DRIVERS
 from rankpulse.store.world.outcomes import Failure
@@ -96,7 +96,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(stale_after=STALE_AFTER, drivers=DRIVERS, query_of=_query_of)
+_templates.globals.update(stale_after=stale_after, drivers=DRIVERS, query_of=_query_of)
 _templates.filters.update(
     duration=wording.duration,
     spans=wording.spans,

@@ -14,7 +14,7 @@ from rankpulse.agent.progress.spans import spans
 from rankpulse.agent.rank.events import Events
 from rankpulse.agent.rank.sampler import Sampler
 from rankpulse.agent.stacks import phases, python_stack
-from rankpulse.agent.transport.outbox import Outbox
+from rankpulse.agent.transport.outbox import Outbox, encode
 from rankpulse.report.limits import MAX_GAPS, STILL_AFTER, sends_profiles
 
 if TYPE_CHECKING:
@@ -76,7 +76,8 @@ class ReportBuilder:
             self.child_stack = None
         is_profiled = self._sends_profiles or self.profile_wanted
         profile = self._sampler.step_samples.profiler.latest if is_profiled else None
-        return self.outbox.report(state, self._current_identity(witnessed, gaps), threads, profile)
+        identity = self._current_identity(witnessed, gaps)
+        return encode(self.outbox.report(state, identity, threads, profile))
 
     def _add_health(self, state: State, witnessed: bool) -> None:
         """Add the replicas' checks and the memory in use. A witness reads the host's for us."""

@@ -1,7 +1,6 @@
 """The agent's thread. It samples the rank, reports about once a second, and sends the last report.
 
-A report goes out when the schedule says so, when the job's thread wakes this one, and at the moment
-when the rank has been still for a second, since that is where every diagnosis starts.
+A report goes out when the schedule says so, and when the job's thread wakes this one.
 """
 
 from __future__ import annotations
@@ -120,14 +119,12 @@ class Reporter:
             urgent |= isinstance(outcome, WitnessLost)
         self._sampler.sample(self._asked)
         urgent |= self._events.raised is not None
-        just_stopped = self._sampler.is_still and not self._was_still
-        self._was_still = self._sampler.is_still
-        is_due = self._schedule.take_turn(time.monotonic())
-        # A server that has asked for fewer reports is spared the extra one at a stop.
-        if urgent or is_due or (just_stopped and self._schedule.interval <= 1):
+        self._was_still, still = self._sampler.is_still, self._sampler.now - self._sampler.moved_at
+        if self._schedule.take_turn(time.monotonic(), still) or urgent:
             self._send()
         # Only after the stack and counters are out, because on legacy NCCL this read can block.
-        if self._sampler.read_entries(self._asked):
+        # All ranks read at about the same time, so in a slowed world they wait for their turn.
+        if self._sampler.read_entries(self._asked) and self._schedule.interval <= 1:
             self._send()
 
     def _send(self, last: bool = False) -> None:
@@ -144,7 +141,7 @@ class Reporter:
             if outcome.error:
                 self._warn(outcome.error, kind="rejected")
             self._builder.outbox.take_receipt(outcome)
-            self._schedule.follow(outcome.interval)
+            self._schedule.follow(outcome.interval, outcome.stop_interval)
             self._asked = "operations" in outcome.wants
             self._builder.stacks_wanted |= "stacks" in outcome.wants
             self._builder.profile_wanted = "profile" in outcome.wants

@@ -1,4 +1,4 @@
-"""Encodes a rank's reports, and repeats each part until the server has confirmed it.
+"""Completes a rank's reports, and repeats each part until the server has confirmed it.
 
 Every report holds the rank's whole state, so a newer one can replace one that was not delivered.
 The identity, the stacks and the profile are large and seldom change, so they are left out while the
@@ -12,21 +12,35 @@ import os
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from rankpulse.agent.crash_files.shared_position import stepping
 from rankpulse.agent.progress.spans import Spans, Timed
-from rankpulse.agent.progress.steps import Steps
 from rankpulse.agent.transport.outcomes import Receipt
 from rankpulse.common import secrets
 
 if TYPE_CHECKING:
-    from rankpulse.report.payload import Identity, Profile, Report, Span, State, Thread
+    from rankpulse.agent.crash_files.shared_position import FirstStep
+    from rankpulse.agent.progress.finiteness import FinitenessTracker
+    from rankpulse.report.payload import Identity, Profile, Report, Span, State, Step, Thread
 
 # The most metric values in one report. It is far below the server's limit, because a report that
 # is rejected for its size loses the rank's state too.
 MAX_STEP_VALUES = 4000
 _MAX_PATH = 300
+
+
+class Steps(Protocol):
+    """What an outbox needs of `progress.steps.Steps`. The simulator has its own."""
+
+    first: FirstStep | None
+    latest: tuple[int, float] | None
+    dropped: int
+    finiteness: FinitenessTracker
+
+    def unsent(self) -> list[Step]: ...
+
+    def confirm(self, index: int, stored: bool) -> None: ...
 
 
 class _Sent(NamedTuple):
@@ -66,8 +80,8 @@ class Outbox:
         identity: Identity,
         stacks: list[Thread] | None = None,
         profile: Profile | None = None,
-    ) -> bytes:
-        """Return the next report, encoded, and remember what it held.
+    ) -> Report:
+        """Return the next report, and remember what it held.
 
         The identity, the stacks and the profile are left out if the server has confirmed the same
         value, and no unanswered report may have replaced it. Each report's `clock` is higher than
@@ -101,7 +115,7 @@ class Outbox:
             report["state"] |= {"step": latest[0], "stepping": since}
         if spans:
             report["spans"] = [with_safe_path(span.payload()) for span in spans]
-        return encode({**report, **parts})
+        return cast("Report", report | parts)
 
     @property
     def has_unsent(self) -> bool:

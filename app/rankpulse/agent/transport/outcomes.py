@@ -1,4 +1,4 @@
-"""The outcomes of sending a report. The witness passes all but the last on to the rank as JSON."""
+"""The outcomes of sending a report. The witness passes them on to the rank as JSON."""
 
 from __future__ import annotations
 
@@ -16,6 +16,14 @@ class Receipt(NamedTuple):
     wants: list[str]  # Any of "identity", "operations" and "stacks".
     error: str | None  # Why the report was not stored, if it was not.
     interval: float  # Seconds until the next report.
+    stop_interval: float = 0  # The same at the start of an unusual stop, or 0 for no sooner.
+
+
+class Answer(NamedTuple):
+    """The server's reply to a batch of reports."""
+
+    receipts: list[Receipt]
+    details_interval: float | None  # None from a server that takes no briefs.
 
 
 class Undelivered(NamedTuple):

@@ -2,58 +2,73 @@
 
 from __future__ import annotations
 
+import json
 import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rankpulse.agent.transport.outcomes import Receipt, Undelivered
-from rankpulse.common.http import TIMEOUT, Connection, Refused
+from rankpulse.agent.transport.outcomes import Answer, Receipt, Undelivered
+from rankpulse.common.http import Connection, Refused
 from rankpulse.report.limits import LONGEST_INTERVAL, SHORTEST_INTERVAL
+
+if TYPE_CHECKING:
+    from rankpulse.agent.transport.briefs import Abridger
 
 MAX_BACKOFF = 8.0  # Seconds.
 _MAX_BATCH_BYTES = 2 << 20
+_OLDEST_DETAILS = 300.0  # Seconds, whatever the server allows.
 
 
-def post_reports(
-    connection: Connection, reports: list[bytes], timeout: float = TIMEOUT
-) -> tuple[list[Receipt], float]:
-    """POST a batch of reports. Return their receipts, and the seconds until the next batch."""
-    body = b'{"clock":%.3f,"reports":[%b]}' % (time.monotonic(), b",".join(reports))
-    return read_reply(connection.request("POST", "/api/v1/reports", body, timeout))
+def read_reply(reply: Any, sends_briefs: bool) -> Answer:
+    """Return what a reply says. Raise `Refused` if it is malformed.
 
-
-def read_reply(reply: Any) -> tuple[list[Receipt], float]:
-    """Return a reply's receipts and interval. Raise `Refused` if it is malformed.
-
-    The reply is checked because something other than rankpulse may answer at the address.
+    The reply is checked because something other than rankpulse may answer at the address. Only
+    briefs are cheap enough to be sent sooner in a stop.
     """
     try:
-        interval = min(max(SHORTEST_INTERVAL, float(reply["interval"])), LONGEST_INTERVAL)
-        return [_receipt(each, interval) for each in reply["receipts"]], interval
+        interval = _within_limits(reply["interval"])
+        takes_briefs = sends_briefs and "details_interval" in reply
+        in_a_stop = _within_limits(reply["stop_interval"]) if takes_briefs else 0
+        receipts = [_receipt(each, interval, in_a_stop) for each in reply["receipts"]]
+        details = min(_OLDEST_DETAILS, float(reply["details_interval"])) if takes_briefs else None
+        return Answer(receipts, details)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise Refused("it answered with no receipts") from None
 
 
-def _receipt(answer: Any, interval: float) -> Receipt:
-    return Receipt(
-        process=str(answer["process"]),
-        clock=float(answer["clock"] or 0),
-        wants=[str(want) for want in answer.get("wants", ())],
-        error=answer.get("error") and str(answer["error"])[:200],
-        interval=interval,
-    )
+def backoff(failures: int, retry_after: float) -> float:
+    """Return the pause after some failures in a row. Jitter keeps hosts from returning together."""
+    longest = min(MAX_BACKOFF, 2.0 ** min(failures - 1, 10))
+    pause = longest * random.SystemRandom().uniform(0.5, 1)
+    return retry_after + pause / 2 if retry_after else pause
+
+
+def _within_limits(interval: Any) -> float:
+    return min(max(SHORTEST_INTERVAL, float(interval)), LONGEST_INTERVAL)
+
+
+def _receipt(answer: Any, interval: float, stop_interval: float) -> Receipt:
+    process, clock = str(answer["process"]), float(answer["clock"] or 0)
+    wants, error = list(map(str, answer.get("wants", ()))), answer.get("error")
+    return Receipt(process, clock, wants, error and str(error)[:200], interval, stop_interval)
 
 
 class Uplink:
     """Holds each process's latest report, and retries it until it is delivered or replaced.
 
-    `on_outcome` is called on the uplink's thread, for each receipt and each failure.
+    `on_outcome` is called on the uplink's thread, for each receipt and each failure. With an
+    `abridger`, reports go as briefs to a server that takes them.
     """
 
-    def __init__(self, server: str, on_outcome: Callable[[Receipt | Undelivered], None]) -> None:
-        self._connection = Connection(server)
+    def __init__(
+        self,
+        server: str,
+        on_outcome: Callable[[Receipt | Undelivered], None],
+        abridger: Abridger | None = None,
+    ) -> None:
+        self._connection, self._abridger = Connection(server), abridger
         self._on_outcome = on_outcome
         self._waiting: dict[str, bytes] = {}
         self._changed = threading.Condition()
@@ -93,26 +108,32 @@ class Uplink:
 
     def _post(self, batch: dict[str, bytes]) -> list[Receipt] | list[Undelivered]:
         try:
-            receipts, _ = post_reports(self._connection, list(batch.values()))
+            reply = self._connection.request("POST", "/api/v1/reports", self._body(batch))
+            answer = read_reply(reply, sends_briefs=bool(self._abridger))
         except Exception as error:
             refused = error if isinstance(error, Refused) else Refused("")
             self._back_off(refused.retry_after)
             reason = str(error)[:200] or type(error).__name__
             return [Undelivered(process, reason, refused.status) for process in batch]
+        again = self._abridger.take(answer) if self._abridger else set()
         with self._changed:
             self._failures = 0
             for process, report in batch.items():
-                if self._waiting.get(process) is report:
+                if self._waiting.get(process) is report and process not in again:
                     del self._waiting[process]
-        return receipts
+        return [receipt for receipt in answer.receipts if receipt.process not in again]
+
+    def _body(self, batch: dict[str, bytes]) -> bytes:
+        if not (self._abridger and self._abridger.is_on):
+            return b'{"clock":%.3f,"reports":[%b]}' % (time.monotonic(), b",".join(batch.values()))
+        briefs = self._abridger.batch(map(json.loads, batch.values()))
+        timed = {"clock": round(time.monotonic(), 3), **briefs}
+        return json.dumps(timed, separators=(",", ":"), ensure_ascii=False).encode()
 
     def _back_off(self, retry_after: float) -> None:
-        """Wait longer after each failure, with jitter so that hosts do not return together."""
         with self._changed:
             self._failures += 1
-            backoff = min(MAX_BACKOFF, 2 ** min(self._failures - 1, 10))
-            pause = backoff * random.SystemRandom().uniform(0.5, 1)
-            self._due = time.monotonic() + (retry_after + pause / 2 if retry_after else pause)
+            self._due = time.monotonic() + backoff(self._failures, retry_after)
 
     def _next_batch(self) -> dict[str, bytes]:
         """Wait until reports are due, and return those that fit one POST, or none once closed."""

@@ -147,7 +147,7 @@ def _address(server: str, launch: str) -> str:
     step = [os.environ.get(name, "") for name in _STEP_VARIABLES]
     job = step if any(step[1:]) else launch
     namespace, token = os.stat("/proc/self/ns/pid").st_ino, os.environ.get("RANKPULSE_TOKEN")
-    return f"\0rankpulse-2-{digest(repr((os.geteuid(), namespace, server, token, job)))}"
+    return f"\0rankpulse-3-{digest(repr((os.geteuid(), namespace, server, token, job)))}"
 
 
 def _connect(address: str) -> socket.socket:

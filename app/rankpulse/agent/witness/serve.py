@@ -12,6 +12,7 @@ from functools import partial
 
 from rankpulse.agent import guard
 from rankpulse.agent.transport import delivery
+from rankpulse.agent.transport.briefs import Abridger
 from rankpulse.agent.transport.outcomes import Receipt, Undelivered
 from rankpulse.agent.transport.uplink import Uplink
 from rankpulse.agent.transport.witness_link import peer_of
@@ -31,7 +32,7 @@ class Witness:
 
     def __init__(self, listener: socket.socket, server: str) -> None:
         self._listener = listener
-        self._uplink = Uplink(server, self._pass_back)
+        self._uplink = Uplink(server, self._pass_back, Abridger())
         self._gpus = GpuSampler()
         self._ranks: list[WatchedRank] = []
         self._events = selectors.DefaultSelector()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rankpulse.agent import guard
 from rankpulse.agent.memory.host import HostMemory
 from rankpulse.agent.stacks import phases
+from rankpulse.agent.transport.briefs import MEMORY_HIGH
 from rankpulse.agent.transport.outbox import encode
 from rankpulse.agent.transport.outcomes import Receipt, Undelivered
 from rankpulse.agent.transport.schedule import LONGEST_GAP
@@ -37,8 +38,7 @@ _FROZEN_AFTER = 1.0
 _HUNG_UP_SECONDS = 30.0
 # A process that has said its last is stuck on its way out once it is motionless for this long.
 _STUCK_IN_EXIT = 5.0
-# Above this share of the memory limit, a rise by the second share is reported at once.
-_MEMORY_HIGH, _MEMORY_RISE = 0.8, 0.02
+_MEMORY_RISE = 0.02  # Above `MEMORY_HIGH`, a rise by this share of the limit is reported at once.
 
 
 class WatchedRank:
@@ -190,7 +190,7 @@ class WatchedRank:
         report, reading = self._report, self._memory.cgroup.read()
         if report and reading and "exit" not in report["state"]:
             used, limit = reading["used"], reading["limit"]
-            if used >= _MEMORY_HIGH * limit and used - self._memory_sent >= _MEMORY_RISE * limit:
+            if used >= MEMORY_HIGH * limit and used - self._memory_sent >= _MEMORY_RISE * limit:
                 report["clock"] = round(report["clock"] + 0.001, 3)
                 self._relay(report, last=False, urgent=True)
 

@@ -40,14 +40,22 @@ def current(world: World) -> Drift | None:
 
 def _detect(world: World) -> Drift | None:
     """Return a drift that the current reports show, in a group whose members all report counts."""
+    ranks = world.ranks
+    uneven = {
+        state.key
+        for rank in ranks.values()
+        for state in rank.state.groups
+        if state.rhythm and len(state.rhythm.runs) > 2
+    }
+    if not uneven:
+        return None
     rhythms: dict[str, dict[int, Rhythm]] = defaultdict(dict)
-    for rank in world.ranks.values():
+    for number, rank in ranks.items():
         for state in rank.state.groups:
-            if state.rhythm and state.key in world.groups:
-                rhythms[state.key][rank.number] = state.rhythm
+            if state.rhythm and state.key in uneven and state.key in world.groups:
+                rhythms[state.key][number] = state.rhythm
     for key, members in rhythms.items():
-        uneven = any(len(rhythm.runs) > 2 for rhythm in members.values())
-        if uneven and len(members) == world.groups[key].size and (drift := _compare(key, members)):
+        if len(members) == world.groups[key].size and (drift := _compare(key, members)):
             return drift
     return None
 

@@ -117,6 +117,8 @@ def _outliers(shares: list[list[float]]) -> dict[int, float]:
         return {}
     # The upper median, so that of two ranks each is compared with the other.
     usual = [sorted(window)[len(shares) // 2] for window in zip(*shares, strict=True)]
+    if (sum(usual) - min(map(sum, shares))) / len(usual) < _ON_AVERAGE - 1e-9:
+        return {}  # The usual case, at a fraction of the cost.
     gaps = [[peers - own for peers, own in zip(usual, each, strict=True)] for each in shares]
     means = [fmean(each) for each in gaps]
     spread = 1.5 * median(abs(mean) for mean in means) if len(shares) >= 16 else 0

@@ -41,7 +41,9 @@ class UnfinishedOperations:
         """
         own = rank.state
         is_plain = pending and rank.seen_at > self._surely_heard and not own.frozen
-        found = is_plain and self._plainly_oldest(pending, own.still)
+        found = is_plain and (
+            self._plainly_oldest(pending, own.still) or self._plainly_ahead(rank, pending)
+        )
         found = found or list(self._oldest_unfinished(rank))
         if pending:
             for state in own.groups:
@@ -64,6 +66,29 @@ class UnfinishedOperations:
             if (issued := entry.issued or 0) < earliest:
                 found, earliest = [(state, entry, False)], issued
         return found
+
+    def _plainly_ahead(self, rank: Rank, pending: list[GroupState]) -> list[_Unfinished]:
+        """Return the inferred operations if all are unread and recent, and otherwise nothing.
+
+        This is a short cut for the usual rank before it has read its recorder.
+        """
+        recent, groups = rank.state.still + _BACKGROUND_AFTER, self._world.groups
+        for state in pending:
+            if (
+                (state.pending and state.pending.op)
+                or state.still >= recent
+                or state.key not in groups
+            ):
+                return []
+        return [
+            (state, self._awaited_in(state.key), True)
+            for state in pending
+            if self._is_ahead(rank, state)
+        ]
+
+    def _awaited_in(self, key: str) -> Operation:
+        """Return the first collective that the slowest member of a group has not issued."""
+        return Operation(None, self._lowest[key] + 1)
 
     def _oldest_unfinished(self, rank: Rank) -> Iterator[_Unfinished]:
         """Yield the oldest operation if the recorder shows it, or else those that are inferred."""
@@ -91,7 +116,7 @@ class UnfinishedOperations:
         candidates += [state for state in states if blocked and not (candidates or state.pending)]
         ahead = [state for state in candidates if self._is_ahead(rank, state)]
         for state in ahead:
-            yield state, Operation(seq=self._lowest[state.key] + 1), True
+            yield state, self._awaited_in(state.key), True
         if not ahead and unread:
             yield unread[0], Operation(), True
         elif not ahead and blocked:
@@ -118,7 +143,7 @@ class UnfinishedOperations:
         An unfinished operation may only be queued behind a graph, which no recorder shows.
         """
         return [
-            (state, Operation(seq=self._lowest[state.key] + 1), True)
+            (state, self._awaited_in(state.key), True)
             for state in waits_unseen(self._world, rank)
             if state.replayed and not state.pending and self._is_ahead(rank, state)
         ]

@@ -8,6 +8,7 @@ from sqlalchemy import exists, select, update
 
 from rankpulse.store.cleanup import deletion
 from rankpulse.store.sql.database import Database
+from rankpulse.store.sql.locks import NO_JOB
 from rankpulse.store.sql.schema import incidents, jobs, partial_metrics, profiles, step_blocks
 
 # Step records from this many seconds before and after an incident opened stay as long as their job.
@@ -57,7 +58,7 @@ def _prune_detail(database: Database, before: float) -> bool:
     with database.reading() as connection:
         rows = connection.execute(due.limit(_ROWS_AT_ONCE)).all()
     if kept := [number for number, is_near in rows if is_near]:
-        with database.writing() as connection:
+        with database.writing(NO_JOB) as connection:
             connection.execute(
                 update(step_blocks).where(step_blocks.c.id.in_(kept)).values(at=None)
             )

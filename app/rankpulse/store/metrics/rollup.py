@@ -28,6 +28,7 @@ from rankpulse.store.metrics import steps, tiers
 from rankpulse.store.metrics.statistics import Summary
 from rankpulse.store.sql import bulk
 from rankpulse.store.sql.database import Database
+from rankpulse.store.sql.locks import Scope
 from rankpulse.store.sql.schema import metrics, partial_metrics, step_blocks, worlds
 
 MAX_NAMES = 256  # The metrics of one world that are rolled up. Further names are left out.
@@ -158,7 +159,7 @@ def _roll_up_batch(database: Database, world_id: int, max_blocks: int) -> bool:
             partial.append((world_id, *key, now, msgspec.msgpack.encode(so_far)))
         elif earlier:
             complete.append((world_id, *key))
-    with database.writing() as connection:
+    with database.writing(Scope(worlds=[world_id])) as connection:
         if connection.execute(_MARK, {"ids": ids}).rowcount != len(ids):
             raise _Overtaken
         bulk.execute(connection, _SAVE, _SAVE_TYPES, rows)

@@ -28,18 +28,12 @@ from sqlalchemy.exc import (
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from rankpulse import bundled
-from rankpulse.store.sql import postgres, sqlite_driver
+from rankpulse.store.sql import locks, postgres, sqlite_driver
 
 log = logging.getLogger("rankpulse")
 
-_WRITE_LOCK = 0x72616E6B  # The key of the advisory lock on Postgres: "rank" in ASCII.
 # What a full disk, a lock, a restart or a broken connection raises.
 UNAVAILABLE = (OperationalError, InterfaceError, InternalError, PoolTimeout)
-# A replica that freezes, or whose host dies, must not keep the lock from the others.
-_TAKE_LOCK = f"""
-SELECT set_config('idle_in_transaction_session_timeout', '4s', true),
-    set_config('lock_timeout', '10s', true), pg_advisory_xact_lock({_WRITE_LOCK})
-"""
 _LOG_OUTAGE_EVERY = 10.0  # Seconds.
 _outage_logged_at = -_LOG_OUTAGE_EVERY
 
@@ -79,12 +73,12 @@ class _FairLock:
 
 
 class Database:
-    """A SQLite file or a Postgres database, with many readers and one writer at a time."""
+    """A SQLite file or a Postgres database, with many readers and one writing connection."""
 
     def __init__(self, location: str) -> None:
         """`location` is a SQLite file's path, or a `sqlite://` or `postgresql://` URL."""
         self.url = _url(location)
-        self._is_sqlite = self.url.get_backend_name() == "sqlite"
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self._write_lock = _FairLock()
         try:
             self._readers = self._engine(
@@ -99,7 +93,7 @@ class Database:
 
     def _engine(self, **options: Any) -> Engine:
         """Return an engine with this kind of database's connection settings."""
-        if not self._is_sqlite:
+        if not self.is_sqlite:
             return postgres.engine(self.url, **options)
         arguments = {"timeout": 10, "cached_statements": 256}
         engine = create_engine(
@@ -116,10 +110,16 @@ class Database:
             yield connection
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        """Yield a transaction that excludes all other writers, in this process or another."""
+    def writing(self, scope: locks.Scope | None = None) -> Iterator[Connection]:
+        """Yield a transaction that excludes all other writers, or with a `scope` those of its jobs.
+
+        Within this process, writers always take turns.
+        """
         with self._write_lock, self._writer.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if self._is_sqlite else _TAKE_LOCK)
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                locks.take(connection, scope)
             yield connection
 
     def migrate(self) -> None:
@@ -129,10 +129,10 @@ class Database:
         """
         try:
             with self._write_lock, self._writer.begin() as connection:
-                without_timeout = f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})"
-                connection.exec_driver_sql(
-                    "BEGIN IMMEDIATE" if self._is_sqlite else without_timeout
-                )
+                if self.is_sqlite:
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                else:
+                    locks.take_for_migration(connection)
                 command.upgrade(migration_config(connection), "head")
         except CommandError as error:
             raise DatabaseProblem(
@@ -158,7 +158,7 @@ class Database:
 
     def __str__(self) -> str:
         """Return the file's path, or the URL without its password."""
-        if self._is_sqlite:
+        if self.is_sqlite:
             return str(self.url.database)
         return self.url.difference_update_query(["password"]).render_as_string(hide_password=True)
 

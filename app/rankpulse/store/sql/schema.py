@@ -133,12 +133,13 @@ ranks = Table(
     _revision("identity_revision"),
     Column("steps_from", BigInteger, nullable=False, server_default="0"),
     Column("steps_through", BigInteger, nullable=False, server_default="-1"),
-    # After a brief report, these and its details complete `state`: see `store.world.briefs`.
+    # After a brief report, these and its details complete `state`: see `store.world.rank_reader`.
     Column("positions", Text, nullable=False, server_default="null"),
-    Column("operations", Text, nullable=False, server_default=""),  # A name in that table.
+    Column("operations", Text, nullable=False, server_default="null"),
     Column("edition", BigInteger, nullable=False, server_default="-1"),  # Of its details.
     _revision("details_revision"),
     UniqueConstraint("world_id", "rank"),
+    Index(None, "world_id", "host", "rank"),
 )
 
 rank_details = Table(
@@ -178,7 +179,7 @@ operations = Table(
     metadata,
     _parent("world", primary_key=True),
     Column("name", Text, primary_key=True),
-    Column("recent", Text, nullable=False),
+    Column("entries", Text, nullable=False),
 )
 
 step_blocks = Table(

@@ -9,7 +9,7 @@ from rankpulse.diagnosis.snapshot import Rank
 from rankpulse.report.schema import Frame, Group, Identity, State, Thread
 from rankpulse.store.sql import bulk
 from rankpulse.store.sql.schema import groups, ranks
-from rankpulse.store.world import stacks
+from rankpulse.store.world import rank_reader
 
 
 class RankRecord(msgspec.Struct):
@@ -29,16 +29,12 @@ class RankRecord(msgspec.Struct):
 
 def get(connection: Connection, world_id: int, number: int) -> RankRecord | None:
     """Return a rank with the definitions of its process groups, or None if it has not reported."""
-    query = select(ranks).where(ranks.c.world_id == world_id, ranks.c.rank == number)
-    if (row := connection.execute(query).first()) is None:
-        return None
-    identity = msgspec.json.decode(row.identity, type=Identity)
-    state = msgspec.json.decode(row.state, type=State)
-    keys = [group.key for group in state.groups]
-    found = process_groups(connection, world_id, keys)
-    identity.groups = sorted(found, key=lambda group: keys.index(group.key))
-    (threads,) = stacks.resolve(connection, world_id, [row.stacks])
-    return RankRecord(identity, state, threads, row.seen_at, row.stacks_at)
+    for rank in rank_reader.read(connection, world_id, [number]):
+        keys = [group.key for group in rank.state.groups]
+        found = process_groups(connection, world_id, keys)
+        rank.identity.groups = sorted(found, key=lambda group: keys.index(group.key))
+        return RankRecord(rank.identity, rank.state, rank.threads, rank.seen_at, rank.stacks_at)
+    return None
 
 
 def lowest(connection: Connection, world_id: int) -> int | None:
@@ -61,23 +57,12 @@ def after(
     chosen = [ranks.c.world_id == world_id, ranks.c.rank > last]
     if host is not None:
         chosen.append(ranks.c.host == host)
-    if among is not None:  # It can list more ranks than a query may have parameters.
-        present = set(connection.scalars(select(ranks.c.rank).where(*chosen)))
-        chosen.append(ranks.c.rank.in_(sorted(present.intersection(among))[:limit]))
-    rows = connection.execute(
-        select(ranks).where(*chosen).order_by(ranks.c.rank).limit(limit)
-    ).all()
-    threads = stacks.resolve(connection, world_id, [row.stacks for row in rows])
-    return [
-        Rank(
-            msgspec.json.decode(row.identity, type=Identity),
-            msgspec.json.decode(row.state, type=State),
-            row.seen_at,
-            its_threads,
-            row.stacks_at,
-        )
-        for row, its_threads in zip(rows, threads, strict=True)
-    ]
+    query = select(ranks.c.rank).where(*chosen).order_by(ranks.c.rank)
+    if among is None:
+        numbers = list(connection.scalars(query.limit(limit)))
+    else:  # It can list more ranks than a query may have parameters.
+        numbers = sorted(set(connection.scalars(query)).intersection(among))[:limit]
+    return rank_reader.read(connection, world_id, numbers)
 
 
 def hosts(connection: Connection, world_id: int) -> list[tuple[int, str]]:

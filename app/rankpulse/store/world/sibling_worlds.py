@@ -13,10 +13,10 @@ from sqlalchemy import Connection, exists, func, select, update
 
 from rankpulse.diagnosis.kinds import SPOILING
 from rankpulse.diagnosis.multiworld.siblings import Siblings
-from rankpulse.diagnosis.snapshot import History, Rank
-from rankpulse.report.schema import Identity, State
+from rankpulse.diagnosis.snapshot import History
 from rankpulse.report.vocabulary import DRIVER, DRIVERS
-from rankpulse.store.sql.schema import incidents, ranks, worlds
+from rankpulse.store.sql.schema import incidents, worlds
+from rankpulse.store.world import rank_reader
 from rankpulse.store.world.worlds import SET_ASIDE, WorldRow
 
 # A driver that still moves this many seconds after a failed world's end has dealt with the failure.
@@ -33,12 +33,11 @@ def load(connection: Connection, row: WorldRow) -> Siblings | None:
     if not (role := row.role):
         return None
     attempt = worlds.c.job_id == row.job_id, worlds.c.attempt == row.attempt
-    first_ranks = select(ranks.c.identity, ranks.c.state, ranks.c.seen_at).join(worlds)
-    first_ranks = first_ranks.where(*attempt, ranks.c.rank == 0).order_by(worlds.c.id)
-    found = connection.execute(first_ranks.where(worlds.c.role.in_(DRIVERS)).limit(_MAX_DRIVERS))
+    driving = select(worlds.c.id).where(*attempt, worlds.c.role.in_(DRIVERS)).order_by(worlds.c.id)
     drivers = [
-        Rank(_decode(identity, Identity), _decode(state, State), seen_at)
-        for identity, state, seen_at in found
+        rank
+        for world_id in connection.scalars(driving.limit(_MAX_DRIVERS)).all()
+        for rank in rank_reader.read(connection, world_id, [0])
     ]
     same_role = exists().where(*attempt, worlds.c.role == role, worlds.c.id != row.id)
     number = row.id if connection.scalar(select(same_role)) else None

@@ -133,6 +133,13 @@ def slow_down(connection: Connection, intervals: dict[int, float]) -> None:
     bulk.execute(connection, _SLOWED, "int8 float8", list(intervals.items()))
 
 
+def longest_intervals(connection: Connection, job_ids: list[int]) -> dict[int, float]:
+    """Return the longest report interval among each job's running worlds, by job id."""
+    longest = select(worlds.c.job_id, func.max(worlds.c.report_interval)).group_by(worlds.c.job_id)
+    running = worlds.c.job_id.in_(job_ids), worlds.c.state == "running"
+    return {row[0]: row[1] for row in connection.execute(longest.where(*running))}
+
+
 def of_job(connection: Connection, job_id: int) -> list[WorldRow]:
     """Return the worlds of all of a job's attempts, oldest first."""
     found = connection.execute(_ROWS.where(worlds.c.job_id == job_id))
