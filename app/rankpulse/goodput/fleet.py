@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import msgspec
 from sqlalchemy import Connection
@@ -60,52 +59,66 @@ class Fleet(msgspec.Struct):
     costliest: list[Cost]
 
 
+class _Sum(msgspec.Struct, gc=False):
+    used: float = 0
+    lost: float = 0
+
+    def add(self, used: float, lost: float) -> None:
+        self.used += used
+        self.lost += lost
+
+
+_Groups = dict[Grouping, dict[tuple[str, int | None], _Sum]]  # By name, and a job's by its id too.
+
+
 def between(connection: Connection, since: float, until: float, simulated: bool) -> Fleet:
     """Return the hours of the real jobs, or of the `simulated` ones, between two times."""
     rows = accounts.totals(connection, since, until, simulated)
     jobs = accounts.active(connection, since, until)
     blamed = hosts.at_fault_by_incident(connection, since - _BLAMES_BEFORE)
-    whole, activities = Hours(""), dict.fromkeys(ACTIVITIES, 0.0)
-    groups: dict[Grouping, dict[tuple[str, int | None], Hours]] = {by: {} for by in GROUPINGS}
-    costs: dict[int, dict[Activity, float]] = defaultdict(lambda: defaultdict(float))
-    for row in rows:
-        if (account := jobs.get(row.account_id)) is None:
+    activities = dict.fromkeys(ACTIVITIES, 0.0)
+    groups: _Groups = {by: defaultdict(_Sum) for by in GROUPINGS}
+    attempts: dict[tuple[int, int], _Sum] = defaultdict(_Sum)
+    costs: dict[int, dict[Activity, float]] = defaultdict(dict)
+    for account_id, attempt, activity, incident_id, kind, device_seconds in rows:
+        if account_id not in jobs:
             continue  # It was merged into another between the two queries.
-        hours = row.device_seconds / 3600
-        used = 0 if row.activity == "down" else hours
-        lost = hours if accounts.is_lost(row.activity, row.incident_id) else 0
-        whole.used, whole.lost = whole.used + used, whole.lost + lost
-        activities[row.activity] += hours
-        if row.incident_id:
-            costs[row.incident_id][row.activity] += hours
-        for by, part in _parts(row, account, blamed.get(row.incident_id, set()), used, lost):
-            total = groups[by].setdefault((part.name, part.job_id), part)
-            if total is not part:
-                total.used, total.lost = total.used + part.used, total.lost + part.lost
-    ranked = {
-        by: sorted(found.values(), key=lambda each: (-each.lost, -each.used, each.name))
-        for by, found in groups.items()
-    }
+        hours = device_seconds / 3600
+        used = 0 if activity == "down" else hours
+        lost = hours if accounts.is_lost(activity, incident_id) else 0
+        activities[activity] += hours
+        attempts[account_id, attempt].add(used, lost)
+        if lost:
+            groups["cause"][kind or INTERRUPTED, None].add(used, lost)
+        if incident_id:
+            cost = costs[incident_id]
+            cost[activity] = cost.get(activity, 0) + hours
+            for host in (at_fault := blamed.get(incident_id, ())):
+                groups["host"][host, None].add(0, lost / len(at_fault))
+    whole = _Sum()
+    for (account_id, attempt), total in attempts.items():
+        whole.add(total.used, total.lost)
+        _share_out(groups, jobs[account_id], attempt, total)
+    ranked = {by: _ranked(found) for by, found in groups.items()}
     costliest = _costliest(connection, costs)
     return Fleet(since, until, simulated, whole.used, whole.lost, activities, ranked, costliest)
 
 
-def _parts(
-    row: Any, account: Account, at_fault: set[str], used: float, lost: float
-) -> Iterator[tuple[Grouping, Hours]]:
-    """Yield each group that some hours belong to, with its part of them."""
-    if lost:
-        yield "cause", Hours(row.kind or INTERRUPTED, used, lost)
-    yield "owner", Hours(account.owner, used, lost)
-    yield "job", Hours(account.name, used, lost, account.id)
+def _share_out(groups: _Groups, account: Account, attempt: int, total: _Sum) -> None:
+    """Add an attempt's hours to its owner, job, labels and hosts."""
+    groups["owner"][account.owner, None].add(total.used, total.lost)
+    groups["job"][account.name, account.id].add(total.used, total.lost)
     for key, value in account.labels.items():
-        yield "label", Hours(f"{key}={value}", used, lost)
-    devices = account.hosts.get(row.attempt, {})
+        groups["label"][f"{key}={value}", None].add(total.used, total.lost)
+    devices = account.hosts.get(attempt, {})
     all_devices = sum(devices.values())
     for host, count in devices.items():
-        yield "host", Hours(host, used * count / all_devices)
-    for host in at_fault:
-        yield "host", Hours(host, 0, lost / len(at_fault))
+        groups["host"][host, None].add(total.used * count / all_devices, 0)
+
+
+def _ranked(group: dict[tuple[str, int | None], _Sum]) -> list[Hours]:
+    found = [Hours(name, each.used, each.lost, job_id) for (name, job_id), each in group.items()]
+    return sorted(found, key=lambda each: (-each.lost, -each.used, each.name))
 
 
 def _costliest(connection: Connection, costs: dict[int, dict[Activity, float]]) -> list[Cost]:
@@ -119,7 +132,7 @@ def _costliest(connection: Connection, costs: dict[int, dict[Activity, float]]) 
             summary=each.as_past().summary,
             opened_at=each.opened_at,
             lost=sum(costs[each.id].values()),
-            activities=dict(costs[each.id]),
+            activities=costs[each.id],
         )
         for each in incidents.with_ids(connection, chosen)
     ]

@@ -116,8 +116,8 @@ def save(
 def totals(connection: Connection, since: float, until: float, simulated: bool) -> list[Any]:
     """Add up the `device_seconds` between two times.
 
-    There is a row for each `account_id`, `attempt`, `activity` and `incident_id`, which also has
-    the incident's `kind`.
+    There is a row for each `account_id`, `attempt`, `activity` and `incident_id`. It has these,
+    the incident's `kind` and the sum, in that order.
     """
     by = [*periods.c["account_id", "attempt", "activity", "incident_id"], incidents.c.kind]
     query = (
@@ -126,7 +126,7 @@ def totals(connection: Connection, since: float, until: float, simulated: bool) 
         .outerjoin(incidents, incidents.c.id == periods.c.incident_id)
         .where(*_between(since, until), accounts.c.simulated == simulated, periods.c.devices > 0)
     )
-    return list(connection.execute(query.group_by(*by)))
+    return list(connection.execute(query.group_by(*by)).all())
 
 
 def hours_lost(connection: Connection, since: float, until: float) -> dict[bool, float]:
