@@ -9,7 +9,7 @@ from sqlalchemy import func, update
 from rankpulse.access.policy import scope_needed
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.server import create_app
-from rankpulse.store import hosts
+from rankpulse.store import blame, hosts
 from rankpulse.store.sql.schema import blames, incidents
 from tests.support.reports import report
 from tests.support.stage import Stage
@@ -198,3 +198,28 @@ def test_a_period_with_more_blames_than_are_counted_says_so(fleet, monkeypatch):
     assert fleet.hosts()["counted_since"] == second["opened_at"]
     assert fleet.hosts()["items"][0]["latest"] == [3, 2]
     assert "too many incidents" in fleet.client.get("/hosts").text
+
+
+def test_each_node_is_spelled_as_its_agent_did_however_many_there_are(fleet, monkeypatch):
+    monkeypatch.setattr(blame, "_IDS_AT_ONCE", 2)
+    monkeypatch.setattr(hosts, "_ROWS_AT_ONCE", 2)
+    for host in ("a.old", "a.new", "b.org", "c", "d.org", "e.net"):
+        fleet.dies(SEGV, host)
+
+    assert fleet.hosts(min_jobs=1)["exclude"] == "a.new,b.org,c,d.org,e.net"
+
+
+def test_half_of_a_jobs_faults_on_one_node_still_follow_the_job(fleet):
+    def at_fault():
+        with fleet.stage.database.reading() as connection:
+            return hosts.at_fault_by_incident(connection, 0)
+
+    for host in "aab":
+        fleet.dies(SEGV, host, name="llama")
+    assert at_fault() == {1: {"a"}, 2: {"a"}, 3: {"b"}}
+
+    fleet.dies(SEGV, "c", name="llama")
+    assert at_fault() == {}
+
+    fleet.dies(SEGV, "a", name="llama")
+    assert at_fault() == {1: {"a"}, 2: {"a"}, 5: {"a"}}

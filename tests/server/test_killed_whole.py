@@ -132,4 +132,4 @@ def test_one_pods_oom_outlasts_its_fallout_and_spares_its_node(
     assert found(stage) == [(kind, "critical", [1])]
     assert sum("64.0 GiB" in each.text for each in stage.incidents()[0].evidence) == 1
     with stage.database.reading() as connection:
-        assert len(hosts.culprits(connection, 0)) == blamed
+        assert len(hosts.culprits(connection, 0).hosts) == blamed

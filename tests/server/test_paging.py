@@ -99,4 +99,4 @@ def test_a_short_wait_that_recovered_is_not_held_against_its_host(stage, seconds
     (incident,) = stage.incidents()
     assert incident.recovered and "aborts" not in incident.summary
     with stage.database.reading() as connection:
-        assert len(hosts.culprits(connection, 0)) == counted
+        assert len(hosts.culprits(connection, 0).hosts) == counted

@@ -133,7 +133,10 @@ def test_a_loss_that_stays_bad_is_the_failure_and_the_kills_blame_nobody(stage):
         None,
     )
     with stage.database.reading() as connection:
-        assert (jobs.get(connection, 1).state, hosts.culprits(connection, 0)) == ("failed", [])
+        assert (jobs.get(connection, 1).state, hosts.culprits(connection, 0).hosts) == (
+            "failed",
+            [],
+        )
 
 
 def test_a_requeue_is_recorded_once_and_the_next_failure_learns_of_it(stage):

@@ -47,7 +47,8 @@ def _find_hosts(
 ) -> Hosts:
     """Return the page of culprit hosts that the query asks for."""
     since = time.time() - days * 86400
-    found = [host for host in hosts.culprits(db, since) if cluster in ("", host.cluster)]
+    culprits = hosts.culprits(db, since)
+    found = [host for host in culprits.hosts if cluster in ("", host.cluster)]
     lists = hosts.exclusions(found, min_jobs)
     end = (cursor or 0) + limit
     return Hosts(
@@ -59,7 +60,7 @@ def _find_hosts(
         cluster=cluster,
         exclude_by_cluster=lists,
         cleared=blame.cleared(db, since)[:limit],
-        counted_since=hosts.counted_since(db, since),
+        counted_since=culprits.counted_since,
     )
 
 

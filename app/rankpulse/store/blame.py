@@ -10,6 +10,8 @@ from sqlalchemy import Connection, delete, insert, select
 from rankpulse.diagnosis.node_faults import Suspect
 from rankpulse.store.sql.schema import blames, cleared_hosts, incidents
 
+_IDS_AT_ONCE = 200  # In one query. A large job's picture is large.
+
 
 class ClearedHost(msgspec.Struct):
     """A repaired host, whose incidents from before `cleared_at` no longer count."""
@@ -63,11 +65,22 @@ def was_blamed(connection: Connection, name: str) -> bool:
     return connection.execute(select(blames.c.host).where(chosen).limit(1)).first() is not None
 
 
-def as_reported(connection: Connection, incident_id: int, host: str) -> str:
-    """Return a blamed host's name as its agent gave it. A Slurm node's can include a domain."""
-    stored = connection.scalar(select(incidents.c.picture).where(incidents.c.id == incident_id))
-    culprits = msgspec.json.decode(stored, type=_Picture).culprits if stored else []
-    return next((each.host for each in culprits if canonical(each.host) == host), host)
+def as_reported(
+    connection: Connection, blamed: list[tuple[int, str]]
+) -> dict[tuple[int, str], str]:
+    """Return, for each incident's id and host, the name that the host's agent gave.
+
+    A Slurm node's can include a domain.
+    """
+    ids = sorted({incident_id for incident_id, _ in blamed})
+    names: dict[tuple[int, str], str] = {}
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        chosen = incidents.c.id.in_(ids[start : start + _IDS_AT_ONCE])
+        pictures = connection.execute(select(*incidents.c["id", "picture"]).where(chosen))
+        for incident_id, stored in pictures.all():
+            for each in msgspec.json.decode(stored, type=_Picture).culprits:
+                names.setdefault((incident_id, canonical(each.host)), each.host)
+    return {(number, host): names.get((number, host), host) for number, host in blamed}
 
 
 def clear(connection: Connection, name: str, cluster: str, note: str, now: float) -> ClearedHost:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
 import msgspec
@@ -18,6 +19,7 @@ from rankpulse.store.blame import canonical as canonical
 from rankpulse.store.sql.schema import blames, incidents, jobs, worlds
 
 MAX_BLAMES = 200_000  # How many of the newest rows are counted, which bounds the memory.
+_ROWS_AT_ONCE = 200  # Rows that are freed this soon cost the garbage collector nothing.
 _LATEST = 5  # How many of its incidents a host lists.
 _FOLLOWS_JOB = 3  # On this many hosts, a fault that may be a bug is taken for its job's.
 _NOT_RECORDED = "reason not recorded"
@@ -29,6 +31,7 @@ _CONTAINER = re.compile(
     r"|.+-(?!\d+$)[bcdfghjklmnpqrstvwxz2456789]{5}"
 )
 _BEST_KNOWN_FIRST = ("slurm", "kubernetes", "container", "machine", None)
+_DETAILS = (*blames.c["device", "kind", "cluster"], *incidents.c["job_id", "opened_at"])
 
 
 class Host(msgspec.Struct):
@@ -53,69 +56,82 @@ class Host(msgspec.Struct):
     node: str | None
 
 
+class Culprits(msgspec.Struct):
+    """The hosts that a period's incidents blame, those of the most jobs first."""
+
+    hosts: list[Host]
+    counted_since: float | None  # How far back `MAX_BLAMES` reaches, if it left any out.
+
+
 class _Blame(msgspec.Struct, gc=False):
     """A stored row, with its host's canonical name, and what an old row left out."""
 
     host: str
     host_kind: str | None
-    names_a_machine: bool
     reason: str
-    incident_id: int
-    device: str
-    kind: str
-    cluster: str
-    job_id: int
     job_name: str
     simulated: bool
-    opened_at: float
+    incident_id: int
+    scheduler_id: str | None  # Its job's, if it was stored with no `host_kind`.
+    verdict: str | None  # Its incident's, for a crash that was stored with no reason.
+    # These are read only with `_DETAILS`.
+    device: str = ""
+    kind: str = ""
+    cluster: str = ""
+    job_id: int = 0
+    opened_at: float = 0
+    names_a_machine: bool = False
 
 
 class _Verdict(msgspec.Struct):
     evidence: list[Evidence] = []
 
 
-def culprits(connection: Connection, since: float) -> list[Host]:
-    """Return the hosts that incidents have blamed since a time, those of the most jobs first."""
-    found = _load(connection, since)
-    struck = _strikes(found)
-    clusters: dict[str, set[str]] = defaultdict(set)
+def culprits(connection: Connection, since: float) -> Culprits:
+    """Return the hosts that incidents have blamed since a time."""
+    found, has_more = _load(connection, since, *_DETAILS)
+    by_name: dict[str, list[_Blame]] = defaultdict(list)
     for each in found:
-        if each.cluster:
-            clusters[each.host].add(each.cluster)
+        by_name[each.host].append(each)
     cleared = {
         (each.name, each.cluster): each.cleared_at for each in blame.cleared(connection, since)
     }
-    by_host: dict[tuple[str, str, bool], list[_Blame]] = defaultdict(list)
-    for each in found:
-        # An agent that names no cluster is on the node of its name, if only one cluster has one.
-        known = clusters[each.host]
-        cluster = each.cluster or (next(iter(known)) if len(known) == 1 else "")
-        repaired_at = max(cleared.get((each.host, cluster), 0), cleared.get((each.host, ""), 0))
-        if each.opened_at > repaired_at:
-            if not _counts(each, struck[each.job_name, each.reason]):
-                each.reason = ""
-            by_host[each.host, cluster, each.simulated].append(each)
-    counted = [_host(connection, cluster, own) for (_, cluster, _), own in by_host.items()]
-    return sorted(counted, key=lambda host: (-host.jobs, -host.incidents, host.name, host.cluster))
+    groups = [group for named in by_name.values() for group in _by_host(named, cleared)]
+    best_known = [_best_known(own) for _, own in groups]
+    in_slurm = [(each.incident_id, each.host) for each in best_known if each.host_kind == "slurm"]
+    reported = blame.as_reported(connection, in_slurm)
+    counted = [
+        _host(cluster, own, best.host_kind, _slurm_name(best, reported))
+        for (cluster, own), best in zip(groups, best_known, strict=True)
+    ]
+    counted.sort(key=lambda host: (-host.jobs, -host.incidents, host.name, host.cluster))
+    return Culprits(counted, found[-1].opened_at if has_more else None)
+
+
+def _by_host(
+    named: list[_Blame], cleared: dict[tuple[str, str], float]
+) -> list[tuple[str, list[_Blame]]]:
+    """Return the cluster of each host of one name, with its blames since it was last cleared."""
+    name, known = named[0].host, {each.cluster for each in named} - {""}
+    # An agent that names no cluster is on the node of its name, if only one cluster has one.
+    default = next(iter(known)) if len(known) == 1 else ""
+    everywhere = cleared.get((name, ""), 0)
+    repaired_at = {each: max(cleared.get((name, each), 0), everywhere) for each in (*known, "")}
+    groups: dict[tuple[str, bool], list[_Blame]] = defaultdict(list)
+    for each in named:
+        cluster = each.cluster or default
+        if each.opened_at > repaired_at[cluster]:
+            groups[cluster, each.simulated].append(each)
+    return [(cluster, own) for (cluster, _), own in groups.items()]
 
 
 def at_fault_by_incident(connection: Connection, since: float) -> dict[int, set[str]]:
     """Return the hosts that may have caused each incident since a time, even if since repaired."""
-    found, blamed = _load(connection, since), defaultdict(set)
-    struck = _strikes(found)
-    for each in found:
-        if each.reason and _counts(each, struck[each.job_name, each.reason]):
+    blamed = defaultdict(set)
+    for each in _load(connection, since)[0]:
+        if each.reason:
             blamed[each.incident_id].add(each.host)
     return blamed
-
-
-def _strikes(found: list[_Blame]) -> dict[tuple[str, str], Counter[str]]:
-    """Count how often each machine was blamed, for each job name and reason."""
-    struck: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for each in found:
-        if each.names_a_machine:
-            struck[each.job_name, each.reason][each.host] += 1
-    return struck
 
 
 def exclusions(found: list[Host], min_jobs: int) -> dict[str, str]:
@@ -155,46 +171,56 @@ def nodes_at_fault(connection: Connection, job_id: int) -> list[str]:
         .where(blames.c.host_kind == "slurm", blames.c.reason != "")
         .distinct()
     ).all()
-    return sorted({blame.as_reported(connection, row.incident_id, row.host) for row in found})
+    blamed = [(row.incident_id, row.host) for row in found]
+    return sorted(set(blame.as_reported(connection, blamed).values()))
 
 
-def counted_since(connection: Connection, since: float) -> float | None:
-    """Return how far back `MAX_BLAMES` reaches, or None if all blames since a time are counted."""
-    last_two = _newest(since, incidents.c.opened_at).offset(MAX_BLAMES - 1).limit(2)
-    found = list(connection.scalars(last_two))
-    return found[0] if len(found) == 2 else None
-
-
-def _newest(since: float, *columns: Any) -> Any:
+def _newest(since: float, *details: Any) -> Any:
     """Select blames, newest first, without those of a crash that proved to be a cancellation."""
     cancelled = (blames.c.kind == "crash") & incidents.c.recovered
+    lacks_reason = (blames.c.kind == "crash") & blames.c.reason.is_(None)
+    # Only an old blame needs these rows. Any other is read with just `ix_incidents_by_time`.
+    whole = incidents.alias()
+    verdict = select(whole.c.verdict).where(whole.c.id == blames.c.incident_id)
+    scheduler_id = select(jobs.c.scheduler_id).where(jobs.c.id == incidents.c.job_id)
     return (
-        select(*columns)
-        .select_from(blames.join(incidents).outerjoin(jobs, jobs.c.id == incidents.c.job_id))
+        select(
+            *blames.c["host", "host_kind", "reason"],
+            *incidents.c["job_name", "simulated", "id"],
+            case((blames.c.host_kind.is_(None), scheduler_id.scalar_subquery())),
+            case((lacks_reason, verdict.scalar_subquery())),
+            *details,
+        )
+        .select_from(blames.join(incidents))
         .where(incidents.c.opened_at >= since, ~cancelled)
         .order_by(incidents.c.opened_at.desc(), incidents.c.id.desc())
     )
 
 
-def _load(connection: Connection, since: float) -> list[_Blame]:
-    lacks_reason = (blames.c.kind == "crash") & blames.c.reason.is_(None)
-    query = _newest(
-        since,
-        *blames.c["host", "host_kind", "reason"],
-        jobs.c.scheduler_id,
-        case((lacks_reason, incidents.c.verdict)),
-        *blames.c["incident_id", "device", "kind", "cluster"],
-        *incidents.c["job_id", "job_name", "simulated", "opened_at"],
-    )
-    found = []
-    for host, kind, reason, scheduler_id, verdict, *rest in connection.execute(
-        query.limit(MAX_BLAMES)
-    ).all():
-        described = _describe(host, kind, "" if kind else scheduler_id or "")
-        each = _Blame(*described, _old_reason(verdict) if reason is None else reason, *rest)
-        each.names_a_machine &= not each.simulated
-        found.append(each)
-    return found
+def _load(connection: Connection, since: float, *details: Any) -> tuple[list[_Blame], bool]:
+    """Return the newest `MAX_BLAMES` blames since a time, and whether there are more.
+
+    One that does not count against its node has no reason.
+    """
+    rows = connection.execute(_newest(since, *details).limit(MAX_BLAMES + 1))
+    found: list[_Blame] = []
+    for some in rows.partitions(_ROWS_AT_ONCE):
+        found += starmap(_Blame, some)
+    has_more = len(found) > MAX_BLAMES
+    del found[MAX_BLAMES:]
+    alike: dict[tuple[str, str], list[_Blame]] = defaultdict(list)
+    for each in found:
+        each.host, each.host_kind, is_machine = _describe(
+            each.host, each.host_kind, each.scheduler_id or ""
+        )
+        each.names_a_machine = is_machine and not each.simulated
+        if each.reason is None:
+            each.reason, each.verdict = _old_reason(each.verdict), None
+        alike[each.job_name, each.reason].append(each)
+    for (_, reason), group in alike.items():
+        for each in _excused(reason, group):
+            each.reason = ""
+    return found, has_more
 
 
 @lru_cache(maxsize=4096)
@@ -217,44 +243,50 @@ def _old_reason(verdict: str | None) -> str:
     return (node_faults.error_reason(found.known) or "") if found else _NOT_RECORDED
 
 
-def _counts(own: _Blame, struck: Counter[str]) -> bool:
-    """Whether a blame counts against its node.
+def _excused(reason: str, alike: list[_Blame]) -> list[_Blame]:
+    """Of the blames of one job name and reason, return those that do not count against a node."""
+    strength = node_faults.strength(reason)
+    if strength == "weak":
+        return alike
+    if strength == "firm" or reason == _NOT_RECORDED or len(alike) < _FOLLOWS_JOB:
+        return []
+    struck = Counter([each.host for each in alike if each.names_a_machine])
+    if len(struck) < _FOLLOWS_JOB:
+        return []
+    ((likeliest, times),) = struck.most_common(1)
+    if 2 * times <= struck.total():
+        return alike
+    return [each for each in alike if each.host != likeliest]
 
-    `struck` counts, by host, how often jobs of the same name were blamed for the same reason.
-    """
-    strength = node_faults.strength(own.reason)
-    if strength == "possible":
-        follows_job = len(struck) >= _FOLLOWS_JOB and 2 * struck[own.host] <= struck.total()
-        return own.reason == _NOT_RECORDED or not follows_job
-    return strength == "firm"
+
+def _best_known(own: list[_Blame]) -> _Blame:
+    """Return the newest of the blames that say best what kind of host it is."""
+    return next(each for kind in _BEST_KNOWN_FIRST for each in own if each.host_kind == kind)
 
 
-def _host(connection: Connection, cluster: str, own: list[_Blame]) -> Host:
+def _host(cluster: str, own: list[_Blame], host_kind: str | None, node: str | None) -> Host:
     kinds = {each.incident_id: each.kind for each in own}
     suspect = [each for each in own if each.reason]
-    reasons = dict.fromkeys((each.incident_id, each.reason) for each in suspect)
-    best_known = min(own, key=lambda each: _BEST_KNOWN_FIRST.index(each.host_kind))
+    reasons = dict.fromkeys([(each.incident_id, each.reason) for each in suspect])
     return Host(
         name=own[0].host,
         simulated=own[0].simulated,
         jobs=len({each.job_id for each in own}),
         incidents=len(kinds),
         kinds=dict(Counter(kinds.values()).most_common()),
-        devices=dict(Counter(each.device for each in own).most_common(8)),
+        devices=dict(Counter([each.device for each in own]).most_common(8)),
         last_at=own[0].opened_at,
         latest=list(kinds)[:_LATEST],
-        host_kind=best_known.host_kind,
+        host_kind=host_kind,
         cluster=cluster,
-        reasons=dict(Counter(reason for _, reason in reasons).most_common()),
+        reasons=dict(Counter([reason for _, reason in reasons]).most_common()),
         suspect_jobs=len({each.job_id for each in suspect}),
-        node=_slurm_name(connection, best_known),
+        node=node,
     )
 
 
-def _slurm_name(connection: Connection, own: _Blame) -> str | None:
+def _slurm_name(own: _Blame, reported: dict[tuple[int, str], str]) -> str | None:
     """Return the name by which Slurm knows a host, or None if Slurm might refuse it."""
-    name = own.host
-    if own.host_kind == "slurm":
-        name = blame.as_reported(connection, own.incident_id, name)
+    name = reported[own.incident_id, own.host] if own.host_kind == "slurm" else own.host
     is_node = own.host_kind in ("slurm", None) and own.names_a_machine
     return name if is_node and _PLAIN.fullmatch(name) else None
