@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, bindparam, exists, func, insert, select, update
+from sqlalchemy import Connection, bindparam, exists, func, insert, select, text, update
 
 from rankpulse.common.digest import digest
 from rankpulse.diagnosis.kinds import KINDS, SPOILING
@@ -24,7 +24,7 @@ from rankpulse.store import blame, search
 from rankpulse.store.checkpoints import LastCheckpoint
 from rankpulse.store.recovery import ENDINGS, Recovery, Requeue, Scope
 from rankpulse.store.sql.database import document
-from rankpulse.store.sql.schema import blames, incidents, jobs, worlds
+from rankpulse.store.sql.schema import MILD, blames, incidents, jobs, worlds
 from rankpulse.views.view import Picture
 
 _MAX_EVENTS = 100
@@ -249,7 +249,12 @@ def newest(
     """Return up to `limit` matching incidents, newest first, with ids below `before` if given."""
     equal = {"job_id": chosen.job, "job_name": chosen.name}
     equal |= {name: getattr(chosen, name) for name in ("kind", "severity", "owner", "scheduler_id")}
-    conditions = [incidents.c[name] == value for name, value in equal.items() if value is not None]
+    conditions: list[Any] = [
+        incidents.c[name] == value for name, value in equal.items() if value is not None
+    ]
+    has_better_index = chosen.job or chosen.kind or chosen.owner or chosen.open
+    if chosen.severity not in (None, "critical") and not has_better_index:
+        conditions.append(text(MILD))  # SQLite uses a partial index only if it sees its condition.
     if chosen.open is not None:
         conditions.append(_OPEN if chosen.open else ~_OPEN)
     if chosen.short_waits is not None:

@@ -345,6 +345,7 @@ replicas = Table(
 )
 
 _OPEN = "resolved_at IS NULL AND ended_at IS NULL"
+MILD = "severity != 'critical'"
 # No foreign keys: an incident outlives its job.
 incidents = Table(
     "incidents",
@@ -380,8 +381,15 @@ incidents = Table(
     Column("culprit_hosts", Text, nullable=False, server_default="[]"),
     Column("silent", Boolean, nullable=False, server_default=false()),
     Column("job_deleted_at", Double),
-    Index(None, "opened_at"),
+    # It has all that counting blames needs, so that the large rows are not read.
+    Index(
+        "ix_incidents_by_time", "opened_at", "id", "job_id", "job_name", "simulated", "recovered"
+    ),
     Index(None, "kind"),
+    # Partial, or SQLite would choose it to find one job's critical incidents.
+    Index(
+        "ix_incidents_mild", "severity", "id", sqlite_where=text(MILD), postgresql_where=text(MILD)
+    ),
     Index("ix_incidents_open", "id", sqlite_where=text(_OPEN), postgresql_where=text(_OPEN)),
     sqlite_autoincrement=True,
 )
