@@ -27,6 +27,7 @@ from rankpulse.agent.transport.briefs import Abridger
 from rankpulse.agent.transport.uplink import backoff, read_reply
 from rankpulse.common.http import TIMEOUT, compressed
 from rankpulse.ingest.writer import RETRY_AFTER
+from rankpulse.report.limits import ANNOUNCE_WITHIN
 from rankpulse.simulator.hosts import Host, hosts_of
 from rankpulse.simulator.job import SimulatedJob
 from rankpulse.simulator.layout import Layout
@@ -129,6 +130,13 @@ class Fleet:
                 assert not abridger.take(answer), answer
                 host.take(answer.receipts)
                 self.interval = host.schedule.interval
+            if process := host.take_announcement():
+                await asyncio.sleep(ANNOUNCE_WITHIN)  # The longest that a witness waits.
+                _, reply = await connection.ask(
+                    "/api/v1/stops", msgspec.json.encode({"process": process})
+                )
+                if seconds := json.loads(reply).get("stop_interval"):
+                    host.schedule.hurry(seconds, time.monotonic())
             due = host.due
 
 

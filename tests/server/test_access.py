@@ -21,7 +21,12 @@ from tests.support.stage import Stage
 
 # Written out, so that opening a route to more people takes a change here too.
 OPEN = {"GET /healthz", "GET /signin", "POST /signin", "POST /signout"}
-REPORTING = {"POST /api/v1/reports", "POST /api/v1/check-ins", "POST /api/v1/uploads"}
+REPORTING = {
+    "POST /api/v1/reports",
+    "POST /api/v1/stops",
+    "POST /api/v1/check-ins",
+    "POST /api/v1/uploads",
+}
 OPERATING = {
     *(f"{method} /api/v1/jobs/{{job_id}}/mute" for method in ("PUT", "DELETE")),
     *(f"{method} /api/v1/incidents/{{incident_id}}/mute" for method in ("PUT", "DELETE")),

@@ -18,7 +18,7 @@ from rankpulse.store.tokens import Scope
 SAFE_METHODS = ("GET", "HEAD")
 _OPEN = ("/healthz", "/signin", "/signout")  # The paths that need no token.
 # The paths to which a report token may post.
-_REPORTING = ("/api/v1/reports", "/api/v1/check-ins", "/api/v1/uploads")
+_REPORTING = ("/api/v1/reports", "/api/v1/stops", "/api/v1/check-ins", "/api/v1/uploads")
 # The paths that an operate token may change. Each route also checks the job's owner.
 _OPERATING = re.compile(
     r"/api/v1/(jobs/[^/]+/(mute|stacks|ranks/[^/]+/profile)|incidents/[^/]+/mute|alerts/[^/]+/resend)"

@@ -2,24 +2,25 @@
 
 A wait is named only once fresh reports from both sides show it. The ranks of a slowed world would
 take up to two intervals over that, and cannot all be asked to report every second. But few hosts
-have a rank that stands still without waiting for others, and such a suspect's neighbours usually
-wait for it. So those hosts are asked to, and the others are left in peace once they show the wait.
+have a suspect: a rank that stands still without waiting for others. Its neighbours usually wait for
+it. So those hosts are asked to, once a brief or an announcement has shown them.
 """
 
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections.abc import Iterable
 
 from rankpulse.report.limits import STILL_AFTER
 from rankpulse.report.schema import State
 
 # A world that has been slowed sends its details in one report of so many, but within these seconds.
 _DETAILS_EVERY, _OLDEST_DETAILS = 3, 90.0
-_STOP_SPEED_UP = 2  # How many times as often any host reports at the start of an unusual stop.
+# At the start of an unusual stop any host reports twice as often, up to this interval. Beyond it
+# that would leave no time to diagnose the world.
+_LONGEST_HALVED = 15.0
 # How many hosts are hurried in a second, of one world and of all. In a checkpoint all stand still.
 _OF_A_WORLD, _OF_ALL = 16, 64
-_SHOWS_A_WAIT = 6.0  # Seconds for which a rank has been still.
 
 
 def details_interval(interval: float) -> float:
@@ -28,26 +29,27 @@ def details_interval(interval: float) -> float:
 
 
 class StopPacer:
-    """Chooses each reply's `stop_interval`. Only the writer's thread uses it."""
+    """Chooses each reply's `stop_interval`. A race between threads only miscounts a host."""
 
     def __init__(self) -> None:
         self._second = 0
-        self._hurried: Counter[int] = Counter()  # By world, in that second.
-        self._suspected: set[int] = set()  # The worlds that had a suspect in the second before.
+        self._hurried: list[int] = []  # The world of each host that was hurried in that second.
 
-    def stop_interval(self, world_id: int, interval: float, states: list[State]) -> float:
+    def stop_interval(self, world_id: int, interval: float, states: Iterable[State]) -> float:
         """Return the seconds between reports in a stop, for a host that has sent these states."""
-        if (usual := interval / _STOP_SPEED_UP) <= 1:
+        usual = interval / 2 if interval <= _LONGEST_HALVED else interval
+        if usual <= 1 or (any(map(_is_suspect, states)) and self.may_hurry(world_id)):
             return 1.0
+        return usual
+
+    def may_hurry(self, world_id: int) -> bool:
+        """Return whether one more of a world's hosts may report each second, and if so count it."""
         if (second := int(time.monotonic())) != self._second:
-            self._second, self._hurried, self._suspected = second, Counter(), set(self._hurried)
-        if not any(map(_is_suspect, states)):
-            is_shown = all(state.still >= _SHOWS_A_WAIT for state in states)
-            return interval if is_shown and world_id in self._suspected else usual
-        if self._hurried[world_id] >= _OF_A_WORLD or self._hurried.total() >= _OF_ALL:
-            return usual
-        self._hurried[world_id] += 1
-        return 1.0
+            self._second, self._hurried = second, []
+        if len(self._hurried) >= _OF_ALL or self._hurried.count(world_id) >= _OF_A_WORLD:
+            return False
+        self._hurried.append(world_id)
+        return True
 
 
 def _is_suspect(state: State) -> bool:

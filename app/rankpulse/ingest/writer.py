@@ -76,8 +76,8 @@ class RateLimited(Exception):
 class Writer:
     """The queue of report requests, and the thread that commits them.
 
-    `admit` and `submit` run on the event loop. `_changed` guards the lanes and the rate-limited
-    worlds, which the writer's thread uses too.
+    `admit`, `may_hurry` and `submit` run on the event loop. `_changed` guards the lanes and the
+    rate-limited worlds, which the writer's thread uses too.
     """
 
     def __init__(self, database: Database, listening: Listening, lag: DiagnosisLag) -> None:
@@ -141,6 +141,10 @@ class Writer:
         early_by = min(max(0, self._retry_at.get(sender, 0) - now), RETRY_AFTER)
         self._retry_at[sender] = now + early_by + RETRY_AFTER
         raise RateLimited(early_by)
+
+    def may_hurry(self, sender: str) -> bool:
+        """Return whether the host of a process that has stopped may report every second."""
+        return self._pacer.may_hurry(min(self._worlds_of.get(sender, (NEWCOMERS,))))
 
     def submit(self, key: int, decode: Decode, size: int) -> asyncio.Future[Reply]:
         """Queue a request in the lane `key`, and return the future of its answer.
@@ -230,7 +234,7 @@ class Writer:
                 self._worlds_of |= dict.fromkeys([each.process for each in receipts], its_worlds)
             # Take the shortest, or a small world that shares a host with a large one seems silent.
             interval = min(intervals.values(), default=1.0)
-            states = [each.report.state for each in request]
+            states = (each.report.state for each in request)
             in_a_stop = self._pacer.stop_interval(min(its_worlds, default=0), interval, states)
             details = cadence.details_interval(interval)
             answers.append(Reply(interval, receipts, None, details, in_a_stop))

@@ -26,6 +26,9 @@ SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.2, 30.0
 # Seconds without progress after which a rank or a group is still. A healthy job has unfinished
 # operations all the time, so one counts as a wait only after this long.
 STILL_AFTER = 1.0
+# Where reports in a stop would be further apart than this, a suspect's witness announces the stop,
+# at a random moment within these seconds.
+ANNOUNCE_WITHIN = 5.0
 # Every rank of a world of up to this many sends its profiles unasked.
 _PROFILED_RANKS = 64
 

@@ -653,6 +653,18 @@ class Batch(msgspec.Struct):
     operations: Annotated[dict[Hash, Entries], Meta(max_length=MAX_REPORTS)] = {}
 
 
+class Stop(msgspec.Struct):
+    """The news that a process has stood still for unusually long, and waits for no other rank."""
+
+    process: Key
+
+
+class StopReply(msgspec.Struct, omit_defaults=True):
+    """The seconds between the briefs of that process's host during the stop, if fewer than usual."""
+
+    stop_interval: float | None = None
+
+
 class Receipt(msgspec.Struct, omit_defaults=True, gc=False):
     """The server's answer to the report with this `process` and `clock`.
 

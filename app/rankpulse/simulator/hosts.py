@@ -96,6 +96,10 @@ class Host:
         # A witness reports a death at once.
         has_a_death = job.scenario.fault in ("crash", "oom") and job.scenario.culprit in numbers
         self._death_is_due = has_a_death
+        is_in_code = (
+            job.scenario.fault in ("stall", "checkpoint") and job.scenario.culprit in numbers
+        )
+        self._suspect = list(self.ranks)[job.scenario.culprit - first_rank] if is_in_code else None
 
     @property
     def due(self) -> float:
@@ -109,6 +113,10 @@ class Host:
         has_died = self._death_is_due and now >= self._stops_at
         self._looked_at, self._death_is_due = now, self._death_is_due and not has_died
         return self.schedule.take_turn(now, max(0, now - self._stops_at)) or has_died
+
+    def take_announcement(self) -> str | None:
+        """Return the process whose stop its witness is now to announce, if there is one."""
+        return self._suspect if self.schedule.take_announcement() else None
 
     def reports(self, now: float, end: Exit | None = None) -> list[Report]:
         """Return its ranks' reports. With `end`, they report that exit."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from http.client import HTTPException
+from typing import Any
 
 import msgspec
 
@@ -45,6 +46,7 @@ class Player:
                 due = [host for host in self._hosts if host.due <= now and host.take_turn(now)]
                 try:
                     self._send(due, None)
+                    self._announce_stops()
                     heard_at = now if due else heard_at
                     after_round()
                 except Unreachable:
@@ -68,13 +70,25 @@ class Player:
             while reports:
                 reports = self._post(reports, some)
 
+    def _announce_stops(self) -> None:
+        for host in self._hosts:
+            if process := host.take_announcement():
+                reply = self._request("/api/v1/stops", {"process": process})
+                if seconds := reply.get("stop_interval"):
+                    host.schedule.hurry(seconds, time.monotonic())
+
+    def _request(self, path: str, body: object) -> dict[str, Any]:
+        try:
+            return self._connection.request("POST", path, msgspec.json.encode(body), 30)
+        except (OSError, HTTPException, Refused) as error:
+            raise Unreachable(str(error)) from None
+
     def _post(self, reports: list[Report], hosts: list[Host]) -> list[Report]:
         """Post some hosts' reports, and return those that must go again."""
-        body = msgspec.json.encode({"clock": time.monotonic(), **self._abridger.batch(reports)})
+        batch = {"clock": time.monotonic(), **self._abridger.batch(reports)}
         try:
-            reply = self._connection.request("POST", "/api/v1/reports", body, 30)
-            answer = read_reply(reply, sends_briefs=True)
-        except (OSError, HTTPException, Refused) as error:
+            answer = read_reply(self._request("/api/v1/reports", batch), sends_briefs=True)
+        except Refused as error:
             raise Unreachable(str(error)) from None
         if problem := next((each.error for each in answer.receipts if each.error), None):
             raise Unreachable(problem)

@@ -99,6 +99,10 @@ class Activity:
         """Whether the thread was last seen waiting for other ranks or for its device."""
         return self._thread_in in ("device", "torch") or python_stack.in_collective(self.stack)
 
+    def waits_for_peers(self) -> bool:
+        """Return whether the thread may be waiting for other ranks or its device, looking anew."""
+        return python_stack.in_collective(self.stack) or self.where_now() not in ("other", None)
+
     def where_now(self) -> ThreadIn | None:
         """Return where the thread is by its native stack, or None if that is unknown."""
         return self._locate(self.working_thread)

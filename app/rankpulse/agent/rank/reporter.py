@@ -21,6 +21,7 @@ from rankpulse.agent.rank.span_watch import SpanWatch
 from rankpulse.agent.transport.channel import Channel
 from rankpulse.agent.transport.outcomes import (
     ChildStack,
+    Hurry,
     Outcome,
     Receipt,
     Undelivered,
@@ -122,6 +123,8 @@ class Reporter:
         self._was_still, still = self._sampler.is_still, self._sampler.now - self._sampler.moved_at
         if self._schedule.take_turn(time.monotonic(), still) or urgent:
             self._send()
+        if self._schedule.take_announcement() and not self._sampler.activity.waits_for_peers():
+            self._channel.announce_stop()
         # Only after the stack and counters are out, because on legacy NCCL this read can block.
         # All ranks read at about the same time, so in a slowed world they wait for their turn.
         if self._sampler.read_entries(self._asked) and self._schedule.interval <= 1:
@@ -137,6 +140,8 @@ class Reporter:
             self._asked = False
         elif isinstance(outcome, ChildStack):
             self._builder.child_stack = outcome
+        elif isinstance(outcome, Hurry):
+            self._schedule.hurry(outcome.every, time.monotonic())
         elif isinstance(outcome, Receipt):
             if outcome.error:
                 self._warn(outcome.error, kind="rejected")

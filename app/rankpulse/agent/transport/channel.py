@@ -53,6 +53,12 @@ class Channel:
                 return [WitnessLost()]
         return [self._outcomes.get() for _ in range(self._outcomes.qsize())]
 
+    def announce_stop(self) -> None:
+        """Have the witness, if there is one, tell the server that this rank has stopped."""
+        if self._link:
+            with suppress(OSError):
+                self._link.announce_stop()
+
     def withdraw(self) -> None:
         """Leave this process's files and its death to the rank that has taken over."""
         if self._link:

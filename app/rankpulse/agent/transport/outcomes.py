@@ -41,8 +41,14 @@ class ChildStack(NamedTuple):
     stack: Thread
 
 
+class Hurry(NamedTuple):
+    """A stop on this host has been announced, and the server wants its reports this often."""
+
+    every: float
+
+
 class WitnessLost:
     """The witness has gone, perhaps with the latest report, so the rank must send another."""
 
 
-Outcome = Receipt | Undelivered | ChildStack | WitnessLost
+Outcome = Receipt | Undelivered | ChildStack | Hurry | WitnessLost

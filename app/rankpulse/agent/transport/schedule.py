@@ -7,6 +7,7 @@ which spreads different hosts over the interval.
 Every diagnosis starts from a stop, so a rank reports as soon as it is still. In a world that the
 server has slowed, all ranks would do that together, and perhaps in every step. There a rank moves
 to a finer grid instead, for a short while, and only if the stop is longer than its recent ones.
+If that grid is coarse too, a rank that may be the cause announces the stop, to get a finer one.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from __future__ import annotations
 import math
 import zlib
 
-from rankpulse.report.limits import STILL_AFTER
+from rankpulse.report.limits import ANNOUNCE_WITHIN, STILL_AFTER
 
 LONGEST_GAP = 1.5  # The longest time between two scheduled reports, in intervals.
 _UNUSUAL = 1.5  # A stop is unusual once it is this many times as long as any recent one.
@@ -32,6 +33,7 @@ class Schedule:
         self._offset = zlib.crc32(host.encode(errors="replace")) / 2**32
         self._stops: list[tuple[float, float]] = []  # When each ended, and its length.
         self._unusual_at: float | None = None  # When the present stop turned unusual, if it has.
+        self._may_announce = False
 
     def take_turn(self, now: float, still: float = 0) -> bool:
         """Return whether a report is due at monotonic time `now`. If so, schedule the next.
@@ -44,6 +46,17 @@ class Schedule:
             self._turn_at = now
             self.follow(self.interval, self._stop_interval)
         return is_due or (just_stopped and self.interval <= 1)
+
+    def take_announcement(self) -> bool:
+        """Return whether a stop is worth announcing, which is so only once for each."""
+        is_due, self._may_announce = self._may_announce, False
+        return is_due and self._stop_interval > ANNOUNCE_WITHIN
+
+    def hurry(self, stop_interval: float, now: float) -> None:
+        """Adopt the answer to an announcement."""
+        self.follow(self.interval, stop_interval)
+        # The grid's earlier points have passed, and the host's ranks must meet at one.
+        self.due = max(self.due, self._point_after(now, stop_interval))
 
     def follow(self, interval: float, stop_interval: float = 0) -> None:
         """Adopt the intervals of a receipt, and set `due` to the next point on their grids."""
@@ -70,5 +83,5 @@ class Schedule:
         if still >= STILL_AFTER and self._unusual_at is None:
             since = now - _RECENT_SECONDS - 5 * self.interval
             if all(still >= _UNUSUAL * length for at, length in self._stops if at > since):
-                self._unusual_at = now
+                self._unusual_at, self._may_announce = now, True
                 self.follow(self.interval, self._stop_interval)

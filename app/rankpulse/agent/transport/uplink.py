@@ -28,9 +28,9 @@ def read_reply(reply: Any, sends_briefs: bool) -> Answer:
     briefs are cheap enough to be sent sooner in a stop.
     """
     try:
-        interval = _within_limits(reply["interval"])
+        interval = within_limits(reply["interval"])
         takes_briefs = sends_briefs and "details_interval" in reply
-        in_a_stop = _within_limits(reply["stop_interval"]) if takes_briefs else 0
+        in_a_stop = within_limits(reply["stop_interval"]) if takes_briefs else 0
         receipts = [_receipt(each, interval, in_a_stop) for each in reply["receipts"]]
         details = min(_OLDEST_DETAILS, float(reply["details_interval"])) if takes_briefs else None
         return Answer(receipts, details)
@@ -45,7 +45,8 @@ def backoff(failures: int, retry_after: float) -> float:
     return retry_after + pause / 2 if retry_after else pause
 
 
-def _within_limits(interval: Any) -> float:
+def within_limits(interval: Any) -> float:
+    """Return the nearest interval that an agent accepts."""
     return min(max(SHORTEST_INTERVAL, float(interval)), LONGEST_INTERVAL)
 
 
@@ -70,6 +71,7 @@ class Uplink:
     ) -> None:
         self._connection, self._abridger = Connection(server), abridger
         self._on_outcome = on_outcome
+        self._posting = threading.Lock()  # Held while the connection is in use.
         self._waiting: dict[str, bytes] = {}
         self._changed = threading.Condition()
         self._due = 0.0
@@ -94,6 +96,11 @@ class Uplink:
             self._waiting[process] = report
             self._changed.notify()
 
+    def post(self, path: str, body: bytes) -> dict[str, Any]:
+        """POST on this thread, once the connection is free, and return the reply."""
+        with self._posting:
+            return self._connection.request("POST", path, body)
+
     def close(self) -> None:
         """Stop the thread after any POST under way. Reports that still wait are not sent."""
         with self._changed:
@@ -108,7 +115,7 @@ class Uplink:
 
     def _post(self, batch: dict[str, bytes]) -> list[Receipt] | list[Undelivered]:
         try:
-            reply = self._connection.request("POST", "/api/v1/reports", self._body(batch))
+            reply = self.post("/api/v1/reports", self._body(batch))
             answer = read_reply(reply, sends_briefs=bool(self._abridger))
         except Exception as error:
             refused = error if isinstance(error, Refused) else Refused("")

@@ -2,9 +2,10 @@
 
 They talk over an abstract Unix socket, whose name depends on the user, the pid namespace, the
 server and the job. Each message from the rank is a line: `F` and JSON to describe the files sent
-with it, `S` and the values to hide in its output, `R` and a report, `L` and the last report, `W` as
-a standby withdraws, or `X` as the interpreter ends. The witness first sends its pid. It then
-answers each report with an empty line as a sign of life, and passes on each outcome as JSON.
+with it, `S` and the values to hide in its output, `R` and a report, `L` and the last report, `U` at
+an unusual stop, `W` as a standby withdraws, or `X` as the interpreter ends. The witness first sends
+its pid. It then answers each report with an empty line as a sign of life, and passes on each
+outcome as JSON.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from contextlib import suppress
 from functools import partial
 
 from rankpulse.agent.crash_files import fault_output
-from rankpulse.agent.transport.outcomes import ChildStack, Outcome, Receipt, Undelivered
+from rankpulse.agent.transport.outcomes import ChildStack, Hurry, Outcome, Receipt, Undelivered
 from rankpulse.common import package, secrets
 from rankpulse.common.descriptors import keep_socket
 from rankpulse.common.digest import digest
@@ -96,6 +97,10 @@ class WitnessLink:
         self._check_is_ours()
         self._socket.sendall(b"W0\n", socket.MSG_NOSIGNAL)
 
+    def announce_stop(self) -> None:
+        self._check_is_ours()
+        self._socket.sendall(b"U0\n", socket.MSG_NOSIGNAL)
+
     def announce_exit(self) -> None:
         """Tell the witness that the process should now end, so that it notices if it does not."""
         self._check_is_ours()
@@ -125,6 +130,8 @@ class WitnessLink:
                 os.register_at_fork(after_in_child=partial(_allow_tracing, message["witness"]))
             elif "stack" in message:
                 outcomes.append(ChildStack(**message))
+            elif "every" in message:
+                outcomes.append(Hurry(**message))
             else:
                 outcomes.append((Undelivered if "failure" in message else Receipt)(**message))
         return outcomes

@@ -13,6 +13,7 @@ after the last rank. If it cannot start or is killed, ranks report to the server
 |---|---|
 | `serve` | The main loop |
 | `watched` | Relays one rank's reports, and notices its death or freeze |
+| `stops` | Announces that a rank of a huge world has stopped |
 | `death` | Works out how a rank died, from the files that `agent/crash_files/` prepared |
 | `last_moments` | Adds the steps and spans that a rank had no time to send |
 | `silence` | Says why a rank sends nothing, and whether it works meanwhile |

@@ -13,10 +13,11 @@ from functools import partial
 from rankpulse.agent import guard
 from rankpulse.agent.transport import delivery
 from rankpulse.agent.transport.briefs import Abridger
-from rankpulse.agent.transport.outcomes import Receipt, Undelivered
+from rankpulse.agent.transport.outcomes import Hurry, Receipt, Undelivered
 from rankpulse.agent.transport.uplink import Uplink
 from rankpulse.agent.transport.witness_link import peer_of
 from rankpulse.agent.witness.gpus import GpuSampler
+from rankpulse.agent.witness.stops import StopAnnouncer
 from rankpulse.agent.witness.watched import WatchedRank
 
 _TICK = 0.25  # Seconds between checks of each rank.
@@ -33,7 +34,7 @@ class Witness:
     def __init__(self, listener: socket.socket, server: str) -> None:
         self._listener = listener
         self._uplink = Uplink(server, self._pass_back, Abridger())
-        self._gpus = GpuSampler()
+        self._gpus, self._stops = GpuSampler(), StopAnnouncer(self._uplink, self._hurry)
         self._ranks: list[WatchedRank] = []
         self._events = selectors.DefaultSelector()
         self._events.register(listener, selectors.EVENT_READ, self._accept)
@@ -80,7 +81,9 @@ class Witness:
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
         try:
-            rank = WatchedRank(connection, peer_of(connection), self._uplink, self._gpus)
+            rank = WatchedRank(
+                connection, peer_of(connection), self._uplink, self._gpus, self._stops
+            )
         except OSError:
             return connection.close()
         self._ranks.append(rank)
@@ -130,6 +133,11 @@ class Witness:
         for rank in list(self._ranks):
             if rank.process == outcome.process:
                 rank.take(outcome)
+
+    def _hurry(self, hurry: Hurry) -> None:
+        """Tell every rank to report sooner, since some of them may wait for the one that stopped."""
+        for rank in list(self._ranks):
+            rank.take(hurry)
 
 
 def main(listener: int) -> None:

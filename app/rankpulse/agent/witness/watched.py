@@ -15,7 +15,7 @@ from rankpulse.agent.memory.host import HostMemory
 from rankpulse.agent.stacks import phases
 from rankpulse.agent.transport.briefs import MEMORY_HIGH
 from rankpulse.agent.transport.outbox import encode
-from rankpulse.agent.transport.outcomes import Receipt, Undelivered
+from rankpulse.agent.transport.outcomes import Hurry, Receipt, Undelivered
 from rankpulse.agent.transport.schedule import LONGEST_GAP
 from rankpulse.agent.transport.uplink import Uplink
 from rankpulse.agent.witness import last_moments
@@ -24,6 +24,7 @@ from rankpulse.agent.witness.death import DeathEvidence
 from rankpulse.agent.witness.gpus import GpuSampler
 from rankpulse.agent.witness.pyspy import PySpy
 from rankpulse.agent.witness.silence import Silence
+from rankpulse.agent.witness.stops import StopAnnouncer
 from rankpulse.common import pidfd, procfs, secrets
 
 if TYPE_CHECKING:
@@ -49,11 +50,16 @@ class WatchedRank:
     """
 
     def __init__(
-        self, connection: socket.socket, pid: int, uplink: Uplink, gpus: GpuSampler
+        self,
+        connection: socket.socket,
+        pid: int,
+        uplink: Uplink,
+        gpus: GpuSampler,
+        stops: StopAnnouncer,
     ) -> None:
         connection.setblocking(False)
         self.connection, self.process = connection, ""
-        self._pid, self._uplink, self._gpus = pid, uplink, gpus
+        self._pid, self._uplink, self._gpus, self._stops = pid, uplink, gpus, stops
         self._started = status.started if (status := procfs.status(pid)) else None
         # Watch the pid for death, not the socket: forked children can hold a socket open.
         self.exit_signal = pidfd.open_for(pid)
@@ -99,7 +105,7 @@ class WatchedRank:
                 self._handle(line[:1], json.loads(line[1:]))
         return not self._hung_up
 
-    def take(self, outcome: Receipt | Undelivered) -> None:
+    def take(self, outcome: Receipt | Undelivered | Hurry) -> None:
         """Pass an outcome on to the rank, and note the report interval that a receipt sets."""
         if isinstance(outcome, Receipt):
             self._interval = outcome.interval
@@ -155,6 +161,9 @@ class WatchedRank:
             return
         if kind == b"X":
             self._exiting = True
+            return
+        if kind == b"U":
+            self._stops.announce(self.process)
             return
         if kind == b"W":
             self._is_succeeded = True
