@@ -1,4 +1,4 @@
-"""Store a brief report's positions, details and operations, and index ranks by host."""
+"""Store the pieces of brief reports, note a slowed world's breaks, and index ranks by host."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -14,6 +14,7 @@ def upgrade() -> None:
     op.add_column("ranks", _required("operations", sa.Text(), server_default="null"))
     op.add_column("ranks", _required("edition", sa.BigInteger(), server_default="-1"))
     op.add_column("ranks", _required("details_revision", sa.BigInteger(), server_default="0"))
+    op.add_column("worlds", _required("resumed_at", sa.Double(), server_default="0"))
     op.create_index("ix_ranks_world_id_host_rank", "ranks", ["world_id", "host", "rank"])
     op.create_table(
         "rank_details",

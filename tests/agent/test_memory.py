@@ -58,7 +58,7 @@ def test_the_witness_does_not_wait_for_a_report_when_memory_runs_out(tmp_path, m
     uplink = SimpleNamespace(offer=lambda process, report, **how: sent.append(json.loads(report)))
     rank, connection = socket.socketpair()
     with rank:
-        watched = WatchedRank(connection, os.getpid(), uplink, SimpleNamespace(payload=bool))
+        watched = WatchedRank(connection, os.getpid(), uplink, SimpleNamespace(payload=bool), None)
         rank.sendall(b'R{"clock": 5, "state": {}}\n')
         watched.receive()
         for current in (1000, 1250, 1255):

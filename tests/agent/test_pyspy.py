@@ -42,7 +42,9 @@ def test_the_witness_reports_the_reason_for_a_frozen_rank(processes):
     stopped.send_signal(signal.SIGSTOP)
     uplink = SimpleNamespace(offer=lambda process, report, **how: sent.append(json.loads(report)))
     rank, witness = socket.socketpair()
-    watched = WatchedRank(witness, stopped.pid, uplink, SimpleNamespace(payload=lambda gpu: None))
+    watched = WatchedRank(
+        witness, stopped.pid, uplink, SimpleNamespace(payload=lambda gpu: None), None
+    )
     report = {"clock": time.monotonic(), "state": {}, "identity": {"gaps": []}}
     rank.sendall(b"R%b\n" % json.dumps(report).encode())
     watched.receive()

@@ -20,7 +20,8 @@ from rankpulse.diagnosis.waits.graph import Waits
 
 _REMEMBERED_RESTS = 8
 _GAP_JITTER = 1.5  # An idle gap has ended when it is this many seconds shorter than before.
-# The most seconds of silence that are put down to a late check, unless ranks may be silent longer.
+# The most seconds of silence that are put down to a late check. A slowed world's checks are further
+# apart, so its breaks are noted as reports are stored, and come in `World.listening_since`.
 _LONGEST_CHECK_GAP = 4.0
 
 

@@ -61,6 +61,8 @@ _HEARD = """
 WITH v(id, revision, at, amiss_at) AS ({rows})
 UPDATE worlds SET revision = v.revision, watched = true,
     heard_at = CASE WHEN heard_at > v.at THEN heard_at ELSE v.at END,
+    resumed_at = CASE WHEN report_interval > 1 AND v.at - heard_at > 1.25 * (report_interval + 1)
+        THEN v.at ELSE resumed_at END,
     amiss_at = CASE WHEN v.amiss_at > 0 THEN v.amiss_at ELSE worlds.amiss_at END
 FROM v WHERE worlds.id = v.id
 """

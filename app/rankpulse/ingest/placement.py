@@ -47,7 +47,7 @@ _HOLDER = select(ranks).where(
 _NEW_RANK = insert(ranks).returning(ranks.c.id)
 
 
-class NeedsAllJobs(Exception):
+class NeedsAllLocked(Exception):
     """A process must be placed, which may change any job, and only some are locked."""
 
 
@@ -59,16 +59,16 @@ def place(
     started_at: float,
     seen_at: float,
     listening_since: float,
-    has_all_jobs: bool,
+    all_locked: bool,
 ) -> tuple[int, int] | None:
     """Store a new process as a rank. Return the ids of its row and world, or None to hide it.
 
-    Hiding it writes nothing. Anything else raises `NeedsAllJobs`, unless all are locked.
+    Hiding it writes nothing. All else raises `NeedsAllLocked`, unless the jobs are `all_locked`.
     """
 
     def before_writing() -> None:
-        if not has_all_jobs:
-            raise NeedsAllJobs
+        if not all_locked:
+            raise NeedsAllLocked
 
     job = attempts.job_of(connection, identity)
     if identity.world.standby and (

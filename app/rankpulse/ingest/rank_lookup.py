@@ -61,7 +61,7 @@ _decode_rows = msgspec.json.Decoder(list[RankRow]).decode
 
 
 def find_or_place(
-    connection: Connection, arrivals: list[Arrival], has_all_jobs: bool
+    connection: Connection, arrivals: list[Arrival], all_locked: bool
 ) -> dict[str, RankRow]:
     """Return the rank of each process, by process id, after placing those that are new.
 
@@ -84,7 +84,7 @@ def find_or_place(
         key = msgspec.json.encode((identity.job, identity.world))
         by_world.setdefault(key, []).append((arrival, identity))
     for first, *others in by_world.values():
-        if (world_id := _place(connection, *first, has_all_jobs)) and others:
+        if (world_id := _place(connection, *first, all_locked)) and others:
             rows = [
                 (world_id, i.rank, i.host, a.report.process, a.started_at, a.taken_at, document(i))
                 for a, i in others
@@ -95,19 +95,17 @@ def find_or_place(
             inserted = _find(connection, [arrival.report.process for arrival, _ in others])
             others = [each for each in others if each[0].report.process not in inserted]
         for other in others:
-            _place(connection, *other, has_all_jobs)
+            _place(connection, *other, all_locked)
     return _find(connection, [*rank_rows, *new])  # A new process may have taken over a known rank.
 
 
 def _place(
-    connection: Connection, arrival: Arrival, identity: Identity, has_all_jobs: bool
+    connection: Connection, arrival: Arrival, identity: Identity, all_locked: bool
 ) -> int | None:
     """Place one process, and return its world's id, or None if it is hidden."""
     times = arrival.started_at, arrival.taken_at, arrival.listening_since
     report = arrival.report
-    placed = placement.place(
-        connection, report.process, identity, report.state, *times, has_all_jobs
-    )
+    placed = placement.place(connection, report.process, identity, report.state, *times, all_locked)
     return placed and placed[1]
 
 

@@ -45,12 +45,12 @@ FROM v CROSS JOIN worlds WHERE worlds.id = v.id
 _decode_worlds = msgspec.json.Decoder(list[WorldControls]).decode
 
 
-def store(connection: Connection, arrivals: list[Arrival], has_all_jobs: bool = True) -> Stored:
+def store(connection: Connection, arrivals: list[Arrival], all_locked: bool = True) -> Stored:
     """Store reports, and return a receipt for each that says what else the server wants.
 
-    Unless the transaction `has_all_jobs` locked, a new process may raise `placement.NeedsAllJobs`.
+    Unless the jobs are `all_locked`, a new process may raise `placement.NeedsAllLocked`.
     """
-    rank_rows = rank_lookup.find_or_place(connection, arrivals, has_all_jobs)
+    rank_rows = rank_lookup.find_or_place(connection, arrivals, all_locked)
     world_ids = [(each,) for each in {row.world_id for row in rank_rows.values()}]
     found = _decode_worlds(bulk.gather(connection, _WORLDS, "int8", world_ids))
     by_id = {world.world_id: world for world in found}

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from rankpulse.ingest import cadence, reports
 from rankpulse.ingest.listening import Listening
-from rankpulse.ingest.placement import NeedsAllJobs
+from rankpulse.ingest.placement import NeedsAllLocked
 from rankpulse.ingest.rank_lookup import Arrival
 from rankpulse.report.schema import Reply
 from rankpulse.store.sql.database import UNAVAILABLE, Database
@@ -243,11 +243,12 @@ class Writer:
 
     def _write(self, arrivals: list[Arrival], limited: dict[int, float]) -> reports.Stored:
         """Store reports and the times of 429s, if possible with only their own jobs locked."""
+        # SQLite locks them all in any case, and a newcomer's 429 may concern any job.
         if not (self._database.is_sqlite or NEWCOMERS in limited):
             scope = Scope(worlds=limited, processes=[each.report.process for each in arrivals])
-            with suppress(NeedsAllJobs), self._database.writing(scope) as connection:
+            with suppress(NeedsAllLocked), self._database.writing(scope) as connection:
                 worlds.mark_rate_limited(connection, limited)
-                return reports.store(connection, arrivals, has_all_jobs=False)
+                return reports.store(connection, arrivals, all_locked=False)
         with self._database.writing() as connection:
             stored = reports.store(connection, arrivals)
             worlds.mark_rate_limited(connection, limited)

@@ -24,7 +24,8 @@ from rankpulse.store.world import sibling_worlds
 from rankpulse.store.world.worlds import WorldRow
 from rankpulse.views.view import Picture, picture_of
 
-# An advisory near its threshold comes and goes. It stays one incident across gaps this short.
+# An advisory near its threshold comes and goes. It stays one incident across gaps this short,
+# or of three reports.
 ADVISORY_HOLD = 30.0
 # Seconds after which an unchanged verdict is stored again, so that an advisory does not lapse.
 _CONFIRM_EVERY = ADVISORY_HOLD / 6
@@ -60,12 +61,12 @@ def reconcile(
     # Read again under the write lock: a mute, an abort or a sibling's check may have come since.
     by_topic = incidents.open_in_world(connection, world.id)
     touched: list[Incident] = []
-    verdicts = _by_topic(found)
+    verdicts, hold = _by_topic(found), max(ADVISORY_HOLD, 3 * world.report_interval)
     if world.superseded and found.state == "lost":
         # The job has restarted, which explains the silence. It may be why it restarted, though.
         verdicts = {topic: each for topic, each in verdicts.items() if each.kind == "oom"}
     for topic, incident in list(by_topic.items()):
-        lapsed = topic not in verdicts and now - incident.updated_at > ADVISORY_HOLD
+        lapsed = topic not in verdicts and now - incident.updated_at > hold
         if incident.aborted_at:
             verdicts.pop(topic, None)  # The deaths that follow are our own doing.
         elif found.recovered if topic == "failure" else lapsed:

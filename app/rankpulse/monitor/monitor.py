@@ -154,20 +154,20 @@ class Monitor:
         for number in self._slow_down(ours.values(), shares):
             watches[number].note_pacing(time.time())
         for number, watch in watches.items():
-            if ours[number].amiss_at > watch.checked_at:
+            if ours[number].amiss_at != watch.amiss_at:
                 self._bring_forward(number, watch, large)
         due = sorted((w.due, number) for number, w in watches.items() if w.due <= time.monotonic())
         now, routine = time.time(), []
         for _, number in due:
             if _is_urgent(ours[number], watches[number], context.settings, now):
-                self._check(number, watches[number], live, shares)
+                self._check(ours[number], watches[number], live, shares)
             else:
                 routine.append(number)
         deadline = time.monotonic() + _ROUTINE_SECONDS
         for number in routine:
             if time.monotonic() >= deadline:
                 break
-            self._check(number, watches[number], live, shares)
+            self._check(ours[number], watches[number], live, shares)
         self._overdue[large] = time.monotonic() - due[0][0] if due else 0.0
         if large:
             self._large_round_ended_at = time.monotonic()
@@ -198,12 +198,16 @@ class Monitor:
         return list(too_fast)
 
     def _check(
-        self, world_id: int, watch: Watch, live: replicas.LiveReplicas, shares: pacing.Shares
+        self,
+        world: worlds.Watched,
+        watch: Watch,
+        live: replicas.LiveReplicas,
+        shares: pacing.Shares,
     ) -> None:
         """Check one world and set when it is next due, so that a costly one starves no other."""
-        began, cost_before = time.monotonic(), watch.cost
+        began, cost_before, watch.amiss_at = time.monotonic(), watch.cost, world.amiss_at
         with self._context.database.reading() as connection:
-            if (row := worlds.get(connection, world_id)) is None:
+            if (row := worlds.get(connection, world.id)) is None:
                 return
         self._notice_missed_heartbeats()
         try:
@@ -215,10 +219,9 @@ class Monitor:
             log.exception("cannot diagnose world %s of job %s", row.id, row.job_id)
             watch.due = watch.due_if_amiss = began + _RETRY_SECONDS
         else:
-            cost, least = watch.cost, pacing.budget_pause(watch.cost, cost_before)
-            usual = pacing.check_pause(cost, row.report_interval, watch.is_unexplained)
-            if_amiss = pacing.check_pause(cost, 1, not watch.has_a_culprit)
-            watch.due, watch.due_if_amiss = began + max(least, usual), began + max(least, if_amiss)
+            least, interval = pacing.budget_pause(watch.cost, cost_before), row.report_interval
+            watch.due = began + max(least, watch.check_pause(interval))
+            watch.due_if_amiss = began + max(least, watch.check_pause(interval, is_amiss=True))
 
 
 def _is_urgent(world: worlds.Watched, watch: Watch, settings: Settings, now: float) -> bool:

@@ -13,10 +13,12 @@ seconds that the last one took. That limits the share of a core that one world c
 from __future__ import annotations
 
 import math
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
 from rankpulse.diagnosis.settings import Settings
+from rankpulse.ingest.listening import stale_after
 from rankpulse.report.limits import LONGEST_INTERVAL
 from rankpulse.threads import DiagnosisLag
 
@@ -29,9 +31,8 @@ _LONGEST_URGENT_PAUSE, _LONGEST_PAUSE = 2.0, 4.0
 _LARGEST_SHARE = 1 / 2  # Of a core, that one world's checks may take, apart from drawing.
 # A request costs as much as this many reports. A smaller world is tiny, and counts as this large.
 _FEWEST_RANKS = 4
-# The seconds after which a view is drawn again. With a check's usual pause, this stays within the
-# 15 s after which pages call a view stale.
-_OLDEST_VIEW = 8.0
+_OLDEST_VIEW = 8.0  # The seconds after which a view is drawn again.
+_STALE_MARGIN = 3.0  # Seconds for a check and its drawing.
 _COSTLY_DRAWING = 0.05  # CPU seconds. A cheaper one delays no verdict.
 
 
@@ -109,9 +110,22 @@ def drawing_pause(cost: float, interval: float, lag: DiagnosisLag) -> float:
     return max(usual, 4 * cost, lag.give_way(math.inf, _OLDEST_VIEW))
 
 
-def postponement(cost: float) -> float:
-    """Return for how long a world's next drawing may wait for the verdict on a stop."""
-    return 20 * cost if cost > _COSTLY_DRAWING else -math.inf
+class Drawings:
+    """When one world's view is drawn again, though its verdict has not changed."""
+
+    def __init__(self) -> None:
+        self._drawn_at, self._cost, self._pause = -math.inf, 0.0, 0.0
+
+    def note(self, began: float, cost: float, interval: float, lag: DiagnosisLag) -> None:
+        """Record a drawing that `began` at this monotonic time."""
+        self._drawn_at, self._cost, self._pause = began, cost, drawing_pause(cost, interval, lag)
+
+    def is_due(self, next_check_in: float, interval: float, is_unexplained: bool) -> bool:
+        """Whether to draw now. A costly drawing would delay a verdict that is to come."""
+        age = time.monotonic() - self._drawn_at
+        if age + next_check_in + _STALE_MARGIN > stale_after(interval) and age >= 4 * self._cost:
+            return True  # By the next check, pages would call the view stale.
+        return age >= self._pause and not (is_unexplained and self._cost > _COSTLY_DRAWING)
 
 
 def allowing_for(settings: Settings, interval: float) -> Settings:

@@ -57,6 +57,7 @@ class Watch:
     def __init__(self, context: MonitorContext) -> None:
         self._context = context
         self.checked_at = 0.0
+        self.amiss_at = 0.0  # The world's, as it was before its last check.
         self.cost = 0.0  # The CPU seconds of its last check, apart from drawing.
         self.is_in_trouble = False  # It has a failure, or a quiet rank that may turn out lost.
         self._rewound_at = -math.inf  # On the monotonic clock.
@@ -66,13 +67,12 @@ class Watch:
         self._snapshots = SnapshotCache()
         # The monotonic time of its next check, and the same if a rank stops or ends meanwhile.
         self.due = self.due_if_amiss = time.monotonic()
-        self.has_a_culprit, self._rank_count = False, 0
+        self._has_a_culprit, self._rank_count = False, 0
         self.is_unexplained = True  # Whether something looks wrong, and has no culprit yet.
         # When its report interval last changed. A 429 just before the first check must count.
         self._paced_at = time.time() - 10
         self._drawn_outcome: object = None  # The state and failure that the stored view shows.
-        self._draw_at = 0.0  # The monotonic time at which the view is drawn again in any case.
-        self._postponement = -math.inf  # How long a stop may put that off, once.
+        self._drawings = pacing.Drawings()
         self._read_at = 0.0  # When the next reading of its memory and GPUs is due.
         self._view: view.View | None = None
         self._drawn_groups: int | None = None  # The revision of the groups that it shows.
@@ -108,7 +108,7 @@ class Watch:
             aborted=bool(earlier and earlier.aborted_at),
             settings=settings,
             others_heard_at=others_heard_at,
-            listening_since=max(listening_since, row.refused_at),
+            listening_since=max(listening_since, row.refused_at, row.resumed_at),
         )
         found = diagnose(world, now, siblings)
         settled = (
@@ -139,24 +139,30 @@ class Watch:
         is_amiss = bool(found.waits.blocked_ops or found.failure) or (
             lacks_ranks and not is_filling
         )
-        self.has_a_culprit = bool(found.failure and found.failure.culprits)
-        self.is_unexplained = is_amiss and not self.has_a_culprit
+        self._has_a_culprit = bool(found.failure and found.failure.culprits)
+        self.is_unexplained = is_amiss and not self._has_a_culprit
         failure = next((each for each in touched if each.is_failure and not each.resolved_at), None)
         quiet = (r for r in world.ranks.values() if world.heard_at - r.seen_at > settings.silence)
         self.is_in_trouble = bool(failure) or any(not rank.state.exit for rank in quiet)
         self.cost = time.thread_time() - spent
         # The view is drawn after the commit, so that drawing never delays a verdict.
         outcome = found.state, failure and (failure.kind, failure.culprits)
-        if self.is_unexplained:  # Nor should it delay the check that may bring one.
-            self._draw_at = max(self._draw_at, time.monotonic() + self._postponement)
-            self._postponement = -math.inf
-        if settled or outcome != self._drawn_outcome or time.monotonic() >= self._draw_at:
+        is_due = self._drawings.is_due(self.check_pause(interval), interval, self.is_unexplained)
+        if settled or outcome != self._drawn_outcome or is_due:
             began, spent = time.monotonic(), time.thread_time()
             self._draw(row, found, failure, now)
-            cost = time.thread_time() - spent
-            pause = pacing.drawing_pause(cost, interval, context.lag)
-            self._postponement = pacing.postponement(cost)
-            self._drawn_outcome, self._draw_at = outcome, began + pause
+            self._drawings.note(began, time.thread_time() - spent, interval, context.lag)
+            self._drawn_outcome = outcome
+
+    def check_pause(self, interval: float, is_amiss: bool = False) -> float:
+        """Return the pause until its next check. `is_amiss`: a rank has stopped or ended since.
+
+        A world in trouble is checked as often as one that is not slowed, so that a recovery is
+        seen before anything acts on its verdict.
+        """
+        is_unexplained = self.is_unexplained or (is_amiss and not self._has_a_culprit)
+        pace = 1 if is_amiss or self.is_in_trouble else interval
+        return pacing.check_pause(self.cost, pace, is_unexplained)
 
     def read_ahead(self, world_id: int) -> None:
         """Read what has changed, so that the next check has less to."""

@@ -660,7 +660,7 @@ class Stop(msgspec.Struct):
 
 
 class StopReply(msgspec.Struct, omit_defaults=True):
-    """The seconds between the briefs of that process's host during the stop, if fewer than usual."""
+    """The seconds between that host's briefs during the stop, if it may report sooner."""
 
     stop_interval: float | None = None
 

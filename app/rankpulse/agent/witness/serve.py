@@ -135,7 +135,7 @@ class Witness:
                 rank.take(outcome)
 
     def _hurry(self, hurry: Hurry) -> None:
-        """Tell every rank to report sooner, since some of them may wait for the one that stopped."""
+        """Tell every rank to report sooner, since some may wait for the one that stopped."""
         for rank in list(self._ranks):
             rank.take(hurry)
 

@@ -59,9 +59,10 @@ def delete_some(
 ) -> bool:
     """Delete a batch of the rows that meet a condition, and return whether more may be left.
 
-    `job_ids` are the jobs to lock. Rows that have gone stale need none.
+    `job_ids` are the jobs to lock. A row that another writer holds is left for the next time.
     """
     key = list(table.primary_key)
-    some = delete(table).where(tuple_(*key).in_(select(*key).where(condition).limit(_ROWS_AT_ONCE)))
+    chosen = select(*key).where(condition).limit(_ROWS_AT_ONCE).with_for_update(skip_locked=True)
+    some = delete(table).where(tuple_(*key).in_(chosen))
     with database.writing(Scope(jobs=job_ids)) as connection:
         return connection.execute(some).rowcount == _ROWS_AT_ONCE

@@ -59,9 +59,9 @@ def _prune_detail(database: Database, before: float) -> bool:
         rows = connection.execute(due.limit(_ROWS_AT_ONCE)).all()
     if kept := [number for number, is_near in rows if is_near]:
         with database.writing(NO_JOB) as connection:
-            connection.execute(
-                update(step_blocks).where(step_blocks.c.id.in_(kept)).values(at=None)
-            )
+            free = select(step_blocks.c.id).where(step_blocks.c.id.in_(kept))
+            chosen = step_blocks.c.id.in_(free.with_for_update(skip_locked=True))
+            connection.execute(update(step_blocks).where(chosen).values(at=None))
     if gone := [number for number, is_near in rows if not is_near]:
         deletion.delete_some(database, step_blocks, step_blocks.c.id.in_(gone))
     return len(rows) == _ROWS_AT_ONCE

@@ -37,7 +37,7 @@ class Scope(NamedTuple):
     processes: Collection[str] = ()
 
 
-NO_JOB = Scope()  # For rows that no job's writer touches.
+NO_JOB = Scope()  # For rows of no job, and for statements that skip locked rows.
 
 
 def take(connection: Connection, scope: Scope | None) -> None:

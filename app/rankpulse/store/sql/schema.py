@@ -101,6 +101,8 @@ worlds = Table(
     Column("findings", Text, nullable=False, server_default="{}"),
     Column("profiled", Text, nullable=False, server_default="[]"),  # Ranks asked for profiles.
     Column("amiss_at", Double, nullable=False, server_default="0"),
+    # The end of the last break in its reports. Noted only while it is slowed, and seldom checked.
+    Column("resumed_at", Double, nullable=False, server_default="0"),
     Column("tiered_until", BigInteger, nullable=False, server_default="0"),  # As in `tiers`.
     Index(None, "job_id"),
     sqlite_autoincrement=True,

@@ -40,7 +40,7 @@ def rewind(connection: Connection, row: WorldRow, seconds: float, now: float) ->
         connection.execute(update(table).where(condition, ahead).values(values))
 
     its_incidents = incidents.c.world_id == row.id
-    its_times = "heard_at", "amiss_at", "refused_at", "stacks_asked_at"
+    its_times = "heard_at", "amiss_at", "refused_at", "resumed_at", "stacks_asked_at"
     shift(worlds, its_times, worlds.c.id == row.id)
     shift(ranks, ("started_at", "seen_at", "stacks_at"), ranks.c.world_id == row.id)
     queued = alerts.c.incident_id.in_(select(incidents.c.id).where(its_incidents))

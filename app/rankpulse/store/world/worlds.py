@@ -42,6 +42,7 @@ class WorldRow(NamedTuple):
     revision: int
     report_interval: float
     refused_at: float  # When its reports were last rate limited (429).
+    resumed_at: float  # When they last came again after a break, if it is slowed.
     role: str
     findings: str  # `Findings` as JSON.
     superseded: bool  # Whether its job has a later attempt.
