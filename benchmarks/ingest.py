@@ -20,7 +20,14 @@ from collections.abc import Callable
 import httpx2
 import uvloop
 
-from benchmarks.load import ON_SERVER_CORE, HttpConnection, cpu_seconds, workspace
+from benchmarks.load import (
+    LOAD_CORE,
+    ON_SERVER_CORE,
+    SERVER_CORE,
+    HttpConnection,
+    cpu_seconds,
+    workspace,
+)
 from tests.support import postgres
 from tests.support.processes import RANKPULSE, Processes, free_port, wait_for
 from tests.support.reports import post, report
@@ -38,11 +45,14 @@ GROUPS = "world", "tensor", "data"
 Request = Callable[[int, int], tuple]  # From a sender's number and its turn.
 
 
-def drive(port: int, request: Request, senders: int = SENDERS) -> tuple[int, float]:
-    """Have each sender ask again once it is answered. Return the successes and the seconds."""
+def drive(ports: list[int], request: Request, senders: int = SENDERS) -> tuple[int, float]:
+    """Have each sender ask again once it is answered. Return the successes and the seconds.
+
+    The senders are divided among the `ports` in order, so that each job has one.
+    """
 
     async def send(number: int) -> int:
-        connection, turn = HttpConnection(port), 0
+        connection, turn = HttpConnection(ports[number * len(ports) // senders]), 0
         while time.monotonic() < began + SECONDS:
             status, _ = await connection.ask(*request(number, turn + 1))
             turn += status in (200, 202)
@@ -56,9 +66,13 @@ def drive(port: int, request: Request, senders: int = SENDERS) -> tuple[int, flo
     return uvloop.run(all_send()), time.monotonic() - began
 
 
-def rankpulse(processes: Processes, database: str) -> float:
+def rankpulse(processes: Processes, database: str, replicas: int = 1) -> float:
     """Return the reports a second that rankpulse stores and rolls up on a database."""
-    server = Server(processes, f"--db={database}", command=[*ON_SERVER_CORE, *RANKPULSE])
+    servers = [
+        Server(processes, f"--db={database}", command=["taskset", "-c", str(core), *RANKPULSE])
+        for core in (SERVER_CORE, LOAD_CORE)[:replicas]
+    ]
+    server = servers[0]
     groups = [{"key": key, "name": key, "members": [[0, RANKS, 1]]} for key in GROUPS]
     for job in range(JOBS):
         about = {"world": {"size": RANKS, "rendezvous": str(job)}, "identity": {"groups": groups}}
@@ -80,13 +94,16 @@ def rankpulse(processes: Processes, database: str) -> float:
         tables = (server.http.get(f"/api/v1/jobs/{n + 1}/metrics.csv?name=lr") for n in range(JOBS))
         return sum(int(row["finite"]) for t in tables for row in csv.DictReader(t.iter_lines()))
 
-    spent = cpu_seconds(server.process.pid)
-    requests, seconds = drive(server.port, request)
+    def cpu() -> float:
+        return sum(cpu_seconds(each.process.pid) for each in servers)
+
+    spent = cpu()
+    requests, seconds = drive([each.port for each in servers], request)
     reports, ended = requests * PER_REQUEST, time.monotonic()
     lag = time.time() - min(server.get(f"jobs/{n + 1}")["heard_at"] for n in range(JOBS))
     wait_for(lambda: rolled_up() == reports, "every acknowledged step in the charts")
     seconds += time.monotonic() - ended
-    each = (cpu_seconds(server.process.pid) - spent) / reports
+    each = (cpu() - spent) / reports
     print(f"  {each * 1e6:.0f} µs of the server's CPU a report; diagnosis {lag:.1f} s behind")
     if "://" not in database:
         with contextlib.closing(sqlite3.connect(database)) as opened:
@@ -94,7 +111,8 @@ def rankpulse(processes: Processes, database: str) -> float:
             (summaries,) = opened.execute("SELECT count(*) FROM metrics").fetchone()
         detail = sum(size for name, size in sizes.items() if "step_blocks" in name) / reports
         print(f"  {detail:.0f} bytes a step record; {sizes['metrics'] / summaries:.0f} a summary")
-    server.kill()
+    for one in servers:
+        one.kill()
     return reports / seconds
 
 
@@ -125,7 +143,7 @@ def pushgateway(processes: Processes, program: str) -> float:
         path = f"/metrics/job/{sender}/rank/{turn % PER_REQUEST}"
         return path, text.replace("#", str(turn)).encode(), "text/plain"
 
-    requests, seconds = drive(port, request)
+    requests, seconds = drive([port], request)
     return requests / seconds
 
 
@@ -143,7 +161,7 @@ def mlflow(processes: Processes, program: str) -> float:
         metrics = [{"key": name, "value": turn, "step": turn, "timestamp": turn} for name in names]
         return f"{api}/log-batch", json.dumps({"run_id": runs[sender], "metrics": metrics}).encode()
 
-    requests, seconds = drive(port, request, senders=len(runs))
+    requests, seconds = drive([port], request, senders=len(runs))
     return requests / seconds
 
 
@@ -155,9 +173,10 @@ def main() -> None:
     with workspace() as processes:
         rate = rankpulse(processes, str(processes.folder / "ingest.db"))
         print(f"rankpulse on SQLite: {rate:,.0f} reports a second")
-    if options.postgres:
+    for replicas in (1, 2) if options.postgres else ():
         with workspace() as processes, postgres.cluster(postgres.find_programs()) as cluster:
-            print(f"rankpulse on Postgres: {rankpulse(processes, f'{cluster.url}/postgres'):,.0f}")
+            shared = rankpulse(processes, f"{cluster.url}/postgres", replicas)
+            print(f"rankpulse on Postgres, {replicas} replicas: {shared:,.0f}")
     for peer, program in (
         (pushgateway, shutil.which("prometheus-pushgateway")),
         (mlflow, options.mlflow),

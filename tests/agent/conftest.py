@@ -1,13 +1,10 @@
-import gzip
-import json
 import sys
 import textwrap
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.support.processes import free_port
+from tests.support.proxy import recording
 
 
 @pytest.fixture
@@ -28,26 +25,9 @@ def start_rank(processes):
 
 @pytest.fixture
 def recorded(server):
-    """The address of a proxy for the server, and the batches that have gone through it."""
-    batches = []
-
-    class Proxy(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            batch = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
-            batches.append(batch)
-            reply = server.http.post(self.path, json=batch)
-            self.send_response(reply.status_code)
-            self.end_headers()
-            self.wfile.write(reply.content)
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
-        yield f"http://127.0.0.1:{proxy.server_port}", batches
-        proxy.shutdown()
+    """The address of a proxy for the server, and the batches of whole reports that it has got."""
+    with recording(server, is_old=True) as proxy:
+        yield proxy.url, proxy.bodies
 
 
 PRELUDE = """

@@ -10,6 +10,7 @@ from msgspec import inspect
 
 from rankpulse.report import payload, schema
 from tests.support.processes import RANKPULSE, ROOT, free_port, wait_for
+from tests.support.proxy import recording
 
 PARTS = [name for name, value in vars(payload).items() if is_typeddict(value)]
 BATCH = inspect.type_info(schema.Batch)
@@ -52,8 +53,14 @@ def test_a_misspelt_key_is_found_at_any_depth():
     }
 
 
-def test_a_real_job_sends_no_unknown_key(processes, server, recorded):
-    url, batches = recorded
+@pytest.fixture
+def proxy(server):
+    with recording(server) as started:
+        yield started
+
+
+def test_a_real_job_sends_no_unknown_key(processes, server, proxy):
+    url, batches = proxy.url, proxy.bodies
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
     script = [ROOT / "examples/train.py", "--fault=stall", "--culprit=1"]
     job = processes.start(

@@ -10,7 +10,7 @@ import pytest
 from rankpulse.ingest import writer
 from rankpulse.ingest.listening import Listening
 from rankpulse.ingest.rank_lookup import Arrival
-from rankpulse.monitor.pacing import check_pause, drawing_pause, fair_share, next_interval
+from rankpulse.monitor.pacing import Drawings, check_pause, drawing_pause, fair_share, next_interval
 from rankpulse.report.schema import Report
 from rankpulse.store import replicas
 from rankpulse.store.world import worlds
@@ -49,7 +49,13 @@ def test_an_interval_grows_once_for_a_round_of_429s_and_falls_back_slowly():
 
 @pytest.mark.parametrize(
     ("cost", "interval", "calm", "unexplained"),
-    [(0.001, 1, 0.008, 0.004), (0.001, 3, 2, 0.004), (0.3, 4, 3, 1.2), (0.6, 30, 4, 2)],
+    [
+        (0.001, 1, 0.016, 0.004),
+        (0.001, 3, 2, 0.004),
+        (0.3, 1, 4, 1.2),
+        (1, 7, 12, 2),
+        (4, 30, 30, 2),
+    ],
 )
 def test_checks_hurry_only_while_a_verdict_is_to_come(cost, interval, calm, unexplained):
     assert (check_pause(cost, interval, False), check_pause(cost, interval, True)) == (
@@ -64,6 +70,59 @@ def test_checks_hurry_only_while_a_verdict_is_to_come(cost, interval, calm, unex
 )
 def test_drawing_gives_way_but_a_view_never_grows_stale(cost, interval, is_late, seconds):
     assert drawing_pause(cost, interval, LATE if is_late else ON_TIME) == seconds
+
+
+@pytest.mark.parametrize(
+    ("age", "next_check_in", "is_unexplained", "is_due"),
+    [
+        (5, 2, False, False),
+        (7, 12, False, True),
+        (9, 2, False, True),
+        (9, 2, True, False),
+        (17, 2, True, True),
+    ],
+)
+def test_a_costly_drawing_waits_for_a_verdict_but_not_until_it_is_stale(
+    age, next_check_in, is_unexplained, is_due
+):
+    drawings = Drawings()
+    drawings.note(time.monotonic() - age, 0.6, 7, ON_TIME)
+
+    assert drawings.is_due(next_check_in, 7, is_unexplained) == is_due
+
+
+def slowed(database, size=2):
+    """Return a stage with a healthy world that reports every 30 s, and that world's watch."""
+    stage = Stage(database)
+    stage.train(size)
+    with database.writing() as connection:
+        connection.exec_driver_sql("UPDATE worlds SET report_interval = 30")
+    return stage, stage._watches[1]
+
+
+def test_a_slowed_world_is_checked_seldom_only_while_nothing_is_amiss(local_database):
+    stage, watch = slowed(local_database)
+    watch.cost = 0.001
+    assert watch.check_pause(30) == 29
+    assert watch.check_pause(30, is_amiss=True) < 1
+
+    stage.stall(40)
+
+    assert stage.incidents()[0].culprits == [1]
+    assert watch.check_pause(30) <= 4
+
+
+@pytest.mark.parametrize(("gap", "is_a_break"), [(30, False), (40, True)])
+def test_a_break_between_a_slowed_worlds_checks_excuses_its_silence(database, gap, is_a_break):
+    stage, _ = slowed(database)
+    stage.now += gap
+    stage.report([{}, {}], only=0)
+    resumed = stage.now
+    stage.wait()
+
+    with database.reading() as connection:
+        history = msgspec.json.decode(worlds.get(connection, 1).history)
+    assert (history["heard_since"] == pytest.approx(resumed, abs=0.01)) == is_a_break
 
 
 def test_other_work_gives_way_only_to_a_late_diagnosis_and_within_its_limit():
@@ -109,7 +168,7 @@ def send(ingest, *reports):
         arrivals = [Arrival(msgspec.convert(each, Report), time.time(), 0) for each in reports]
         return await ingest.submit(writer.NEWCOMERS, lambda: arrivals, 0)
 
-    return asyncio.run(submit())[1]
+    return asyncio.run(submit()).interval
 
 
 def alone(run, size=1):

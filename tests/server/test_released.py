@@ -20,6 +20,7 @@ from rankpulse.server import create_app
 from rankpulse.store.cleanup import retention
 from rankpulse.store.cleanup.retention import Retention
 from rankpulse.store.sql.database import Database, migration_config
+from rankpulse.store.sql.locks import NO_JOB
 from tests.support.processes import wait_for
 from tests.support.reports import items, post, report
 
@@ -44,7 +45,7 @@ def upgraded(database_url, release, stored, monkeypatch):
         began = time.monotonic()
         monkeypatch.setattr(time, "time", lambda: stored["now"] + time.monotonic() - began)
     database = Database(database_url)
-    with database.writing() as connection:
+    with database.writing(NO_JOB) as connection:
         command.upgrade(migration_config(connection), release)
         (tables := MetaData()).reflect(connection)
         for name, rows in stored["tables"].items():

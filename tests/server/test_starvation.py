@@ -55,7 +55,7 @@ def test_work_follows_the_ranks_that_have_reported(local_database, monkeypatch, 
 
 
 def test_a_world_that_is_costly_again_and_again_gets_no_more_than_its_share():
-    assert [pacing.budget_pause(20, before) for before in (0, 20)] == [0, pytest.approx(60)]
+    assert [pacing.budget_pause(20, before) for before in (0, 20)] == [0, pytest.approx(40)]
 
 
 @pytest.mark.parametrize(

@@ -59,12 +59,12 @@ class Stage:
         with self.database.writing() as connection:
             reports.store(connection, arrivals)
 
-    def wait(self, seconds=0):
-        """Move the clock, check every watched world, and deliver the alerts that are due."""
+    def wait(self, seconds=0, only=None):
+        """Move the clock, check every watched world or `only` one, and deliver the due alerts."""
         self.now += seconds
         with self.database.reading() as connection:
             rows = [worlds.get(connection, each.id) for each in worlds.watched(connection)]
-        for row in rows:
+        for row in (each for each in rows if only in (None, each.id)):
             self._watches[row.id].check(row, self._listening_since, math.inf, self.now)
         for worker in self._couriers:
             while worker.deliver_next(self.now):

@@ -56,7 +56,9 @@ _HELPERS = [
         ("Thread-2", "site-packages/tensorboard/summary/writer/event_file_writer.py", 269, "_run"),
         ("Thread-3", "site-packages/engine/checkpoint_writer.py", 88, "_write"),
         ("Thread-4", "site-packages/engine/prefetch.py", 47, "_fill"),
-        ("Thread-5", "logging/handlers.py", 1590, "_monitor"),
+        ("Thread-5", "site-packages/engine/telemetry/uploader.py", 112, "_upload"),
+        ("Thread-6", "site-packages/engine/checkpoint_writer.py", 131, "_verify"),
+        ("Thread-7", "logging/handlers.py", 1590, "_monitor"),
     )
 ]
 

@@ -1,9 +1,7 @@
 """The job that the simulator plays, made real: its 13 groups, its calls and a stack as deep."""
 
-import itertools
 import os
 import threading
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -75,7 +73,5 @@ def train():
 
     for _ in range(12):
         step = Layer(step)
-    for number in itertools.count():
+    while True:
         step()
-        if number == 40:
-            Path("trained").touch()

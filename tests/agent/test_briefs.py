@@ -1,0 +1,131 @@
+"""What a witness leaves out, when it hurries, and how it gets on with an older server."""
+
+import copy
+from collections import Counter
+
+import pytest
+
+from rankpulse.agent.transport.briefs import Abridger
+from rankpulse.agent.transport.outcomes import Answer, Receipt
+from rankpulse.agent.transport.schedule import Schedule
+from tests.support.processes import wait_for
+from tests.support.proxy import recording
+from tests.support.server import Server
+
+CHECKS = [[n, n, n, 0.5, None] for n in range(9)]
+STATE = {
+    "groups": [{"key": "g", "seq": 1}],
+    "gpu": {"temperature": 60, "xids": []},
+    "memory": {"used": 10, "limit": 100},
+    "host_usage": {"rank": 5},
+    "replicas": [{"key": "r", "name": "", "size": 2, "checks": CHECKS[:5]}],
+}
+WARMER = {"gpu": {"temperature": 61, "xids": []}}
+STEPS = """
+for step in range(10**6):
+    if os.path.exists("stop"):
+        until("end")
+        break
+    rankpulse.step(step, loss=1.0)
+    time.sleep(0.05)
+"""
+
+
+def with_checks(first):
+    return {"replicas": [{**STATE["replicas"][0], "checks": CHECKS[first : first + 5]}]}
+
+
+@pytest.mark.parametrize(
+    ("age", "change", "is_sent"),
+    [
+        (100, {}, False),
+        (7, WARMER, False),
+        (21, WARMER, True),
+        (21, WARMER | {"still": 3}, False),
+        (7, WARMER | {"exit": {"code": 1}}, True),
+        (7, {"groups": [{"key": "other", "seq": 1}]}, True),
+        (7, {"gpu": {"temperature": 60, "xids": [79]}}, True),
+        (7, {"memory": {"used": 79, "limit": 100}}, False),
+        (7, {"memory": {"used": 80, "limit": 100}}, True),
+        (7, {"host_usage": {"rank": 5, "growth": [{"of": "rank"}]}}, True),
+        (7, with_checks(2), False),
+        (7, with_checks(3), True),
+    ],
+)
+def test_details_wait_for_their_turn_unless_they_show_trouble(age, change, is_sent):
+    abridger = Abridger()
+    abridger.take(Answer([], 21))
+    abridger.batch([{"process": "p", "clock": 0, "state": copy.deepcopy(STATE)}])
+    abridger.take(Answer([Receipt("p", 0, [], None, 7)], 21))
+
+    (brief,) = abridger.batch([{"process": "p", "clock": age, "state": STATE | change}])["briefs"]
+
+    assert ("details" in brief) == is_sent
+    assert brief["edition"] == (1000 * age if is_sent else 0)
+
+
+def turns(host, still_at, stop_interval=4):
+    """Return when a rank at an interval of 8 s reports and announces, from 1000 s to 1200 s."""
+    schedule, reports, announcements = Schedule(host), [], []
+    schedule.follow(8, stop_interval)
+    for now in (tick / 4 for tick in range(3900, 4800)):
+        if schedule.take_turn(now, still_at(now)) and now >= 1000:
+            reports.append(now)
+        if schedule.take_announcement() and now >= 1000:
+            announcements.append(now)
+    return reports, announcements
+
+
+def test_an_unusual_stop_is_reported_soon_with_no_burst_and_not_for_long():
+    hosts = [turns(f"node-{n}", lambda now: max(0, now - 1100))[0] for n in range(400)]
+
+    seconds = Counter(int(at) for reports in hosts for at in reports)
+    assert all(any(1101 <= at <= 1107.25 for at in reports) for reports in hosts)
+    assert max(seconds.values()) < 1.4 * 400 / 4
+    assert sum(seconds[at] for at in range(1136, 1200)) == 400 * 8
+
+
+def test_a_stop_in_every_step_adds_no_report_and_no_announcement():
+    assert turns("node", lambda now: now % 5, 6) == turns("node", lambda now: 0, 6)
+
+
+@pytest.mark.parametrize(("stop_interval", "announced"), [(0, []), (4, []), (8, [1101])])
+def test_a_stop_is_announced_once_and_only_where_reports_would_be_late(stop_interval, announced):
+    assert turns("node", lambda now: max(0, now - 1100), stop_interval)[1] == announced
+
+
+def test_a_real_stop_in_a_slowed_world_is_announced_and_then_reported_often(processes, start_rank):
+    server = Server(processes, "--report-rate=1")
+    with recording(server) as proxy:
+        start_rank(proxy.url, STEPS, size=30)
+        wait_for(
+            lambda: server.jobs() and server.get("jobs/1/view")["world"]["report_interval"] == 30,
+            "30 s",
+        )
+        known = len(proxy.bodies)
+        wait_for(lambda: len(proxy.bodies) > known, "a report whose reply slows it")
+        (processes.folder / "stop").touch()
+
+        def stills():
+            briefs = [brief for body in list(proxy.bodies) for brief in body.get("briefs", ())]
+            return [brief["state"]["still"] for brief in briefs if brief["state"]["still"] >= 1]
+
+        wait_for(lambda: len(stills()) >= 3, stills)
+
+    assert stills()[2] < 30
+    assert any(body.keys() == {"process"} for body in proxy.bodies)
+
+
+def test_a_witness_falls_back_when_its_server_turns_out_older(processes, server, start_rank):
+    with recording(server) as proxy:
+        rank = start_rank(proxy.url, STEPS)
+        wait_for(lambda: any("briefs" in body for body in proxy.bodies), "a brief")
+        proxy.is_old = True
+        (processes.folder / "stop").touch()
+        (processes.folder / "end").touch()
+        assert rank.wait(60) == 0
+        server.wait_for_state("finished")
+
+    assert "briefs" not in proxy.bodies[-1]
+    assert {each["step"] for each in server.steps(0)} == set(range(server.job()["step"] + 1))
+    assert "cannot report" not in processes.logs()
