@@ -1,13 +1,17 @@
 """What a witness leaves out, when it hurries, and how it gets on with an older server."""
 
 import copy
+import os
+import socket
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from rankpulse.agent.transport.briefs import Abridger
 from rankpulse.agent.transport.outcomes import Answer, Receipt
 from rankpulse.agent.transport.schedule import Schedule
+from rankpulse.agent.witness.watched import WatchedRank
 from tests.support.processes import wait_for
 from tests.support.proxy import recording
 from tests.support.server import Server
@@ -48,8 +52,8 @@ def with_checks(first):
         (7, {"memory": {"used": 79, "limit": 100}}, False),
         (7, {"memory": {"used": 80, "limit": 100}}, True),
         (7, {"host_usage": {"rank": 5, "growth": [{"of": "rank"}]}}, True),
-        (7, with_checks(2), False),
-        (7, with_checks(3), True),
+        (7, with_checks(1), False),
+        (7, with_checks(2), True),
     ],
 )
 def test_details_wait_for_their_turn_unless_they_show_trouble(age, change, is_sent):
@@ -92,6 +96,41 @@ def test_a_stop_in_every_step_adds_no_report_and_no_announcement():
 @pytest.mark.parametrize(("stop_interval", "announced"), [(0, []), (4, []), (8, [1101])])
 def test_a_stop_is_announced_once_and_only_where_reports_would_be_late(stop_interval, announced):
     assert turns("node", lambda now: max(0, now - 1100), stop_interval)[1] == announced
+
+
+@pytest.fixture
+def watched():
+    """Yield a rank's socket, and the witness's view of it after a report at an interval of 30 s."""
+    rank, connection = socket.socketpair()
+    uplink = SimpleNamespace(offer=lambda process, report, **how: None)
+    seen = WatchedRank(connection, os.getpid(), uplink, SimpleNamespace(payload=bool), None)
+    seen.take(Receipt("", 4, [], None, 30))
+    rank.sendall(b'R{"clock": 5, "state": {}}\n')
+    seen.receive()
+    with rank:
+        yield rank, seen
+    seen.close()
+
+
+def test_a_rank_that_hangs_up_late_in_a_long_interval_is_watched_until_it_dies(watched):
+    rank, seen = watched
+    seen.check(40)
+    rank.close()
+    seen.receive()
+
+    assert seen.check(1)
+
+
+def test_a_rank_is_not_frozen_for_keeping_to_an_interval_that_has_shrunk(watched, monkeypatch):
+    _, seen = watched
+    freezes = []
+    monkeypatch.setattr(seen, "_report_freeze", lambda: freezes.append(True))
+    seen.take(Receipt("", 5, [], None, 11))
+
+    seen.check(45)
+    assert not freezes
+    seen.check(2)
+    assert freezes
 
 
 def test_a_real_stop_in_a_slowed_world_is_announced_and_then_reported_often(processes, start_rank):

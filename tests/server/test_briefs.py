@@ -125,13 +125,24 @@ def test_steps_with_gaps_and_other_metrics_are_stored_once(client):
     assert items(client, "jobs/1/ranks/0/steps") == steps
 
 
-def test_a_first_brief_that_cannot_be_completed_leaves_its_rank_to_introduce_itself(client):
+def test_a_death_is_sent_again_to_a_server_that_has_forgotten_its_rank(client, database):
+    witness = Witness(client)
+    witness.send(report(clock=1))
+    with database.writing() as connection:
+        connection.exec_driver_sql("DELETE FROM ranks")
+    death = report(clock=2, state={"exit": {"signal": "SIGKILL"}})
+
+    assert [witness.send(death), witness.send(death)] == [{"a-0"}, set()]
+    assert stored(client)["state"] == death["state"]
+
+
+def test_a_rank_is_not_known_until_a_brief_with_its_identity_is_complete(client):
     first, second = report(clock=1, operations=NAME, details={}), report(clock=2, details={})
     del second["identity"]
 
     replies = [post(client, briefs=[each]).json() for each in (first, second)]
 
-    assert [reply["receipts"][0]["wants"] for reply in replies] == [["identity"]] * 2
+    assert [reply["receipts"][0]["wants"] for reply in replies] == [["whole"], ["identity"]]
 
 
 @pytest.mark.parametrize(

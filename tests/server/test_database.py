@@ -8,6 +8,7 @@ from alembic import command
 
 from rankpulse.cli import main
 from rankpulse.store.sql.database import Database, DatabaseProblem, migration_config
+from rankpulse.store.sql.locks import NO_JOB
 from tests.support import postgres
 
 
@@ -87,7 +88,7 @@ def test_a_url_may_list_several_hosts(location, password, host, port):
 
 def test_of_several_hosts_the_one_that_takes_writes_is_used(postgres_server):
     def port_in_use():
-        with database.writing() as connection:
+        with database.writing(NO_JOB) as connection:
             return connection.exec_driver_sql("SHOW port").scalar()
 
     def set_read_only(url, value):

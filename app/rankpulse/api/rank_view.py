@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from rankpulse.api.common import Db, FoundWorld, json_reply, replies
 from rankpulse.api.job_view import RankNumber
-from rankpulse.ingest.listening import stale_after
+from rankpulse.report.limits import stale_after
 from rankpulse.store import incidents
 from rankpulse.store.world import outcomes, ranks, views, worlds
 from rankpulse.views import rank_story

@@ -3,7 +3,7 @@
 A wait is named only once fresh reports from both sides show it. The ranks of a slowed world would
 take up to two intervals over that, and cannot all be asked to report every second. But few hosts
 have a suspect: a rank that stands still without waiting for others. Its neighbours usually wait for
-it. So those hosts are asked to, once a brief or an announcement has shown them.
+it. Only those hosts are asked to report every second, once a brief or an announcement shows them.
 """
 
 from __future__ import annotations

@@ -57,6 +57,7 @@ ON CONFLICT (world_id, key) DO UPDATE
 SET definition = excluded.definition, revision = excluded.revision
 WHERE process_groups.definition != excluded.definition
 """
+# A break is a gap of over half the usual limit on a rank's silence, as in `history.note_contact`.
 _HEARD = """
 WITH v(id, revision, at, amiss_at) AS ({rows})
 UPDATE worlds SET revision = v.revision, watched = true,
@@ -67,6 +68,7 @@ UPDATE worlds SET revision = v.revision, watched = true,
 FROM v WHERE worlds.id = v.id
 """
 _encode = msgspec.json.Encoder().encode
+_Pieces = tuple[float, str, str, str]  # A state's `seen_at`, `state`, `positions` and `operations`.
 
 
 class Changes:
@@ -75,7 +77,7 @@ class Changes:
     def __init__(self, connection: Connection, revision: int) -> None:
         self._connection, self._revision = connection, revision
         self._steps = NewBlocks(connection)
-        self._states: dict[int, tuple[RankRow, float, str, str, str]] = {}
+        self._states: dict[int, tuple[RankRow, _Pieces]] = {}
         self._details: dict[int, str] = {}
         self._late: dict[int, RankRow] = {}
         self._identities: dict[int, tuple[int, int, str]] = {}
@@ -157,26 +159,15 @@ class Changes:
         else:
             row.edition = -1
         state = _encode(report.state).decode()
-        self._states[row.rank_id] = row, taken_at, state, positions, operations
+        self._states[row.rank_id] = row, (taken_at, state, positions, operations)
         return True
 
     def write(self) -> None:
         """Write all that was collected."""
         connection, revision = self._connection, self._revision
         states = [
-            (
-                n,
-                revision,
-                r.clock,
-                at,
-                state,
-                places,
-                named,
-                r.edition,
-                r.steps_from,
-                r.steps_through,
-            )
-            for n, (r, at, state, places, named) in self._states.items()
+            (rank_id, revision, row.clock, *pieces, row.edition, row.steps_from, row.steps_through)
+            for rank_id, (row, pieces) in self._states.items()
         ]
         late = [(row.rank_id, row.steps_from, row.steps_through) for row in self._late.values()]
         groups = [(*key, document(group), revision) for key, group in self._groups.items()]

@@ -7,13 +7,7 @@ from dataclasses import dataclass
 
 from rankpulse.store.sql.database import log_outage
 
-STALE_AFTER = 15
 _RETRY_SECONDS = 15  # Within this, an agent that could not reach the server tries again.
-
-
-def stale_after(report_interval: float) -> float:
-    """Return the seconds without news after which a job or a rank is not shown as running well."""
-    return max(STALE_AFTER, 3 * report_interval)
 
 
 @dataclass

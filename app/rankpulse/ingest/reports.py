@@ -77,6 +77,7 @@ def store(connection: Connection, arrivals: list[Arrival], all_locked: bool = Tr
     for place in sorted(range(len(clocks)), key=clocks.__getitem__):
         report, taken_at, _, _ = arrivals[place]
         if (row := rank_rows.get(report.process)) and not changes.add(row, report, taken_at):
-            stored.receipts[place].wants.append("whole" if row.clock >= 0 else "identity")
+            is_introduced = report.identity or row.clock >= 0
+            stored.receipts[place].wants.append("whole" if is_introduced else "identity")
     changes.write()
     return stored

@@ -18,8 +18,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rankpulse.diagnosis.settings import Settings
-from rankpulse.ingest.listening import stale_after
-from rankpulse.report.limits import LONGEST_INTERVAL
+from rankpulse.report.limits import LONGEST_INTERVAL, stale_after
 from rankpulse.threads import DiagnosisLag
 
 DEFAULT_REPORT_RATE = 2400  # Reports a second, from all ranks together.

@@ -29,6 +29,7 @@ STILL_AFTER = 1.0
 # Where reports in a stop would be further apart than this, a suspect's witness announces the stop,
 # at a random moment within these seconds.
 ANNOUNCE_WITHIN = 5.0
+_STALE_AFTER = 15.0  # Seconds.
 # Every rank of a world of up to this many sends its profiles unasked.
 _PROFILED_RANKS = 64
 
@@ -37,3 +38,8 @@ def sends_profiles(rank: int, size: int) -> bool:
     """Return whether a rank sends its profiles unasked. Those that do are spread evenly."""
     stride = -(-size // _PROFILED_RANKS) | 1  # Odd, so that they are not all the same local rank.
     return rank % stride == 0
+
+
+def stale_after(report_interval: float) -> float:
+    """Return the seconds without news after which a job or a rank is not shown as running well."""
+    return max(_STALE_AFTER, 3 * report_interval)

@@ -20,7 +20,7 @@ from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.kinds import KINDS
 from rankpulse.diagnosis.own_code import is_library_file
 from rankpulse.diagnosis.verdict import Verdict
-from rankpulse.ingest.listening import stale_after
+from rankpulse.report.limits import stale_after
 from rankpulse.report.schema import Frame
 from rankpulse.report.vocabulary import DRIVERS
 from rankpulse.store.world.outcomes import Failure

@@ -13,6 +13,7 @@ _ROUTINE_OVERFLOWS = 25
 # A run of bad values has ended after this many finite ones. It is reported as over only after these
 # seconds too, or a fast job's run would begin and end between two reports.
 _FINITE_STEPS, _SHOWN_SECONDS = 20, 10.0
+_SHOWN_REPORTS = 3  # And this many intervals, since a slowed world is not checked after each.
 
 
 def wire_number(value: float) -> float | str:
@@ -27,6 +28,7 @@ class FinitenessTracker:
 
     def __init__(self) -> None:
         self.loss_is_scaled = False
+        self.report_interval = 1.0
         self.payload: dict[str, Finiteness] = {}
         self.partly_finite: set[int] = set()  # Steps whose bad loss had a finite micro-batch.
         self._overflows: list[int] = []
@@ -55,7 +57,8 @@ class FinitenessTracker:
             self._finite_steps[name], self._bad_at[name] = 0, now
         elif "first_bad" in known and math.isfinite(value):
             self._finite_steps[name] = finite_steps + 1
-            if finite_steps + 1 >= _FINITE_STEPS and now - self._bad_at[name] >= _SHOWN_SECONDS:
+            shown_for = max(_SHOWN_SECONDS, _SHOWN_REPORTS * self.report_interval)
+            if finite_steps + 1 >= _FINITE_STEPS and now - self._bad_at[name] >= shown_for:
                 known["over"] = True
         self.payload[name] = known
         self._count_bad_losses(name, step, value)

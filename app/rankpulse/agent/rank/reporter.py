@@ -147,6 +147,7 @@ class Reporter:
                 self._warn(outcome.error, kind="rejected")
             self._builder.outbox.take_receipt(outcome)
             self._schedule.follow(outcome.interval, outcome.stop_interval)
+            self._events.steps.finiteness.report_interval = outcome.interval
             self._asked = "operations" in outcome.wants
             self._builder.stacks_wanted |= "stacks" in outcome.wants
             self._builder.profile_wanted = "profile" in outcome.wants

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from rankpulse.report.payload import Check, Replica
 
 _SECONDS = 4.0  # The least time between checks, after the first few.
+# Many replicas report seldom, and their latest checks must still overlap. So those are further
+# apart, by a second for so many ranks, up to these seconds.
+_RANKS_A_SECOND, _MOST_SECONDS = 2000, 45.0
 # The fewest steps between checks, and the most sampled tensors for each, which bound a step's cost.
 _FEWEST_STEPS, _TENSORS_A_STEP = 16, 2
 _MAX_MODELS = 16  # That a process ever checks, since each keeps a buffer.
@@ -134,8 +137,9 @@ class Replicas:
 
     def note_step(self, steps: int, step_time: float | None) -> None:
         """Note the rank's count of optimizer steps, and decide whether the next has a check."""
-        sampled = 0
+        sampled, seconds = 0, _SECONDS
         for model in self._models:
+            seconds = max(seconds, min(model.size / _RANKS_A_SECOND, _MOST_SECONDS))
             if not model.syncs:  # It has stepped on its own gradients, as in local SGD.
                 model.weights = []
             sampled += len(model.weights)
@@ -143,7 +147,7 @@ class Replicas:
         lowest_bit = steps & -steps
         if (lowest_bit >= _FEWEST_STEPS or lowest_bit == steps) and not self._is_stopped:
             is_cheap = lowest_bit * _TENSORS_A_STEP >= sampled
-            is_late = is_cheap and lowest_bit * (step_time or 0) >= _SECONDS
+            is_late = is_cheap and lowest_bit * (step_time or 0) >= seconds
             if is_late or lowest_bit == steps:
                 self.is_due, self._after_step = True, _counters()
 

@@ -24,7 +24,7 @@ MEMORY_HIGH = 0.8  # Above this share of its limit, each reading of a cgroup's m
 _DETAILS = ("waiting", "gpu", "memory", "host_usage", "device_usage", "replicas")
 _GPU_TROUBLE = ("throttled", "ecc_errors", "xids", "lost", "unanswered_for")
 # A rank keeps only its latest five checks, and the server needs the same ones from all ranks.
-_UNSENT_CHECKS = 2
+_UNSENT_CHECKS = 1
 _NOTHING = None, None  # A group's `pending` and `recent`, if it has neither.
 
 _named: deque[tuple[object, str]] = deque(maxlen=16)  # The latest parts, with their names.

@@ -13,7 +13,7 @@ class Receipt(NamedTuple):
 
     process: str
     clock: float
-    wants: list[str]  # Any of "identity", "operations" and "stacks".
+    wants: list[str]  # As in `schema.Receipt`.
     error: str | None  # Why the report was not stored, if it was not.
     interval: float  # Seconds until the next report.
     stop_interval: float = 0  # The same at the start of an unusual stop, or 0 for no sooner.

@@ -73,7 +73,9 @@ class WatchedRank:
         self._silence = Silence(pid)
         self._children = ChildStacks(lambda stack: self._answer(stack._asdict()))
         self._reported_at = self._hung_up_at = 0.0
-        self._interval = 1.0
+        # The interval that the server has set, and the longest that the rank may still be keeping
+        # to. A rank that steps reads its receipts only when it next reports.
+        self._interval = self._kept_interval = 1.0
         self._hung_up = self._dying = self._exiting = self._exit_withdrawn = False
         self._is_succeeded = False  # It was a standby, and its process now reports as a rank.
         self._send_lock = threading.Lock()
@@ -109,6 +111,7 @@ class WatchedRank:
         """Pass an outcome on to the rank, and note the report interval that a receipt sets."""
         if isinstance(outcome, Receipt):
             self._interval = outcome.interval
+            self._kept_interval = max(self._kept_interval, outcome.interval)
         self._answer(outcome._asdict())
 
     def check(self, elapsed: float) -> bool:
@@ -135,8 +138,8 @@ class WatchedRank:
             self._silence.look(status.state)
             self._report_stuck_exit()
         elif self._hung_up:
-            return self._silence.seconds < _HUNG_UP_SECONDS
-        elif self._silence.seconds > LONGEST_GAP * self._interval + _FROZEN_AFTER:
+            return time.monotonic() < self._hung_up_at + _HUNG_UP_SECONDS
+        elif self._silence.seconds > LONGEST_GAP * self._kept_interval + _FROZEN_AFTER:
             self._silence.look(status.state)
             self._report_freeze()
         else:
@@ -175,6 +178,7 @@ class WatchedRank:
             self._evidence.hold(dict(zip(message["roles"], files, strict=False)), message["thread"])
             return
         self._report, self._silence = message, Silence(self._pid)
+        self._kept_interval = self._interval
         self._identity = message.get("identity", self._identity)
         if self._dying:
             self._dying = False

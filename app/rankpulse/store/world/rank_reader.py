@@ -22,8 +22,8 @@ from rankpulse.store.sql import bulk
 from rankpulse.store.world.shared_parts import operations, stacks
 
 _RANKS = """
-SELECT {{join}}('[' || rank || ',' || seen_at || ',' || stacks_at || ',' || state || ',' || stacks
-    || ',' || positions || ',' || operations
+SELECT {{join}}('[' || rank || ',' || {text}(seen_at) || ',' || {text}(stacks_at)
+    || ',' || state || ',' || stacks || ',' || positions || ',' || operations
     || ',' || CASE WHEN identity_revision > {since} THEN identity ELSE 'null' END
     || ',' || CASE WHEN details_revision > {since} AND edition >= 0
         THEN (SELECT details FROM rank_details WHERE rank_id = ranks.id) ELSE 'null' END
@@ -75,7 +75,9 @@ class RankReader:
 
         Return whether any has a new identity. The condition must hold no text from a user.
         """
-        query = _RANKS.format(world=self._world_id, which=which, since=since)
+        # SQLite's own text for a number has only 15 digits.
+        text = "quote" if connection.dialect.name == "sqlite" else ""
+        query = _RANKS.format(world=self._world_id, which=which, since=since, text=text)
         rows, ranks = _rows(bulk.gather(connection, query)), self.ranks
         self._load_parts(connection, rows)
         for row in rows:
