@@ -8,6 +8,7 @@ import os
 import re
 import resource
 import tempfile
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,10 +25,12 @@ def workspace() -> Iterator[Processes]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory() as folder:
         processes = Processes(folder)
+        before = slowness()
         try:
             yield processes
         finally:
             processes.end_all()
+        print(f"  the machine: before, {before}; after, {slowness()}", flush=True)
         if complaints := re.findall(r".* ERROR .*", processes.logs()):
             print(*complaints[:5], sep="\n")
 
@@ -78,3 +81,9 @@ def cpu_seconds(pid: int) -> float:
 def megabytes(pid: int, field: str = "VmRSS") -> float:
     """Return a memory field of a process's /proc status, in MiB."""
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def slowness() -> str:
+    """Describe this machine's speed just now, which on a shared host can halve for minutes."""
+    seconds = min(timeit.repeat("sum(range(1000))", number=1000, repeat=5))
+    return f"`sum(range(1000))` takes {seconds * 1000:.0f} µs"
