@@ -40,6 +40,7 @@ class HttpConnection:
 
     def __init__(self, port: int) -> None:
         self._port = port
+        self.retry_after = 0  # As the latest 429 gave it.
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     async def ask(
@@ -64,6 +65,8 @@ class HttpConnection:
             self._streams = None
             # Servers close idle connections.
             return await self.ask(path, body, kind, zipped) if is_reused else (0, b"")
+        if answer[9:12] == b"429":
+            self.retry_after = int(re.search(rb"(?i)retry-after: (\d+)", answer)[1])
         length = re.search(rb"(?i)content-length: (\d+)", answer)
         return int(answer[9:12]), await reader.readexactly(int(length[1]))
 

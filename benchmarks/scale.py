@@ -1,6 +1,6 @@
 """One server core under many ranks: the time to a verdict, its memory, and its pages meanwhile.
 
-python -m benchmarks.scale [large] [death] [desync] [huge] [many] [flood] [small]
+python -m benchmarks.scale [large] [death] [desync] [huge] [saving] [many] [flood] [small]
 
 Every simulated host has its own connection, and reports when the server tells it to.
 """
@@ -26,7 +26,6 @@ from benchmarks.pages import MAP_DRAWN, time_loads
 from rankpulse.agent.transport.briefs import Abridger
 from rankpulse.agent.transport.uplink import backoff, read_reply
 from rankpulse.common.http import TIMEOUT, compressed
-from rankpulse.ingest.writer import RETRY_AFTER
 from rankpulse.report.limits import ANNOUNCE_WITHIN
 from rankpulse.simulator.hosts import Host, hosts_of
 from rankpulse.simulator.job import SimulatedJob
@@ -47,15 +46,16 @@ class Case(NamedTuple):
     healthy_at: float = 30  # From then on the healthy job is measured, without pages at first.
     healthy_for: float = 20
     watch_for: float = 25  # Seconds after the fault.
+    everywhere: bool = False  # All ranks stop. That is healthy, so no verdict is right.
 
 
+HUGE = Case(1, 100_000, step_seconds=10, start=60, healthy_at=90, healthy_for=30, watch_for=45)
 CASES = {
     "large": Case(1, 16_384),
     "death": Case(1, 16_384, "crash"),
     "desync": Case(1, 16_384, "desync"),
-    "huge": Case(
-        1, 100_000, step_seconds=10, start=60, healthy_at=90, healthy_for=30, watch_for=45
-    ),
+    "huge": HUGE,
+    "saving": HUGE._replace(fault="checkpoint", everywhere=True),
     "many": Case(200, 64),
     "flood": Case(200, 64),
     "small": Case(3000, 1),
@@ -84,11 +84,8 @@ class Fleet:
         lead = 1 + case.jobs * case.ranks / 8000
         after = case.healthy_at + case.healthy_for + BROWSE_BEFORE
         healthy = Scenario(Layout.of(case.ranks), step_seconds=case.step_seconds)
-        scenarios = [
-            replace(
-                healthy, name="target", fault=case.fault, culprit=self.culprit, after=past + after
-            )
-        ]
+        fault = {"fault": case.fault, "culprit": self.culprit, "everywhere": case.everywhere}
+        scenarios = [replace(healthy, name="target", after=past + after, **fault)]
         scenarios += [replace(healthy, name=f"job-{number}") for number in range(1, case.jobs)]
         simulated = [SimulatedJob(scenario) for scenario in scenarios]
         self.began = time.monotonic() + lead
@@ -110,34 +107,51 @@ class Fleet:
     async def _witness(self, host: Host) -> None:
         """Report for one host's ranks for ever, when its schedule says so."""
         connection, abridger = HttpConnection(self.port), Abridger()
-        due, failures = self.began + random.uniform(0, self.case.start), 0
+        due = self.began + random.uniform(0, self.case.start)
+        is_unsent, failures, retry_at = False, 0, 0.0
         while True:
             await asyncio.sleep(due - time.monotonic())
             now = max(due, time.monotonic())  # Timers fire up to a millisecond early.
             self.late_by = max(self.late_by, now - due)
-            if (host.take_turn(now) or failures) and (reports := host.reports(now)):
-                body = msgspec.json.encode({"clock": now, **abridger.batch(reports)})
-                began = time.monotonic()
-                status, reply = await connection.ask(
-                    "/api/v1/reports", body, zipped=compressed(body)
-                )
-                # A witness would have given up on it.
-                self.statuses[status if time.monotonic() - began < TIMEOUT else 0] += 1
-                if failures := (failures + 1) * (status != 200):
-                    due = time.monotonic() + backoff(failures, RETRY_AFTER * (status == 429))
-                    continue
-                answer = read_reply(msgspec.json.decode(reply), sends_briefs=True)
-                assert not abridger.take(answer), answer
-                host.take(answer.receipts)
-                self.interval = host.schedule.interval
-            if process := host.take_announcement():
-                await asyncio.sleep(ANNOUNCE_WITHIN)  # The longest that a witness waits.
-                _, reply = await connection.ask(
-                    "/api/v1/stops", msgspec.json.encode({"process": process})
-                )
-                if seconds := json.loads(reply).get("stop_interval"):
-                    host.schedule.hurry(seconds, time.monotonic())
-            due = host.due
+            is_unsent |= host.take_turn(now)
+            if is_unsent and now >= retry_at:
+                status = await self._report(host, connection, abridger, now)
+                is_unsent = status != 200
+                if failures := (failures + 1) * is_unsent:
+                    pause = backoff(failures, connection.retry_after * (status == 429))
+                    retry_at = time.monotonic() + pause
+            if (process := host.take_announcement()) and await self._announce(
+                host, connection, process
+            ):
+                retry_at = 0
+            due = min(host.due, retry_at) if is_unsent else host.due
+
+    async def _report(
+        self, host: Host, connection: HttpConnection, abridger: Abridger, now: float
+    ) -> int:
+        """Send a host's reports, if it has any, and return the status."""
+        if not (reports := host.reports(now)):
+            return 200
+        body = msgspec.json.encode({"clock": now, **abridger.batch(reports)})
+        began = time.monotonic()
+        status, reply = await connection.ask("/api/v1/reports", body, zipped=compressed(body))
+        # A witness would have given up on it.
+        self.statuses[status if time.monotonic() - began < TIMEOUT else 0] += 1
+        if status == 200:
+            answer = read_reply(msgspec.json.decode(reply), sends_briefs=True)
+            assert not abridger.take(answer), answer
+            host.take(answer.receipts)
+            self.interval = host.schedule.interval
+        return status
+
+    async def _announce(self, host: Host, connection: HttpConnection, process: str) -> bool:
+        """Announce a stop, and return whether the host is hurried."""
+        share = random.random() if self.case.everywhere else 1  # A culprit's waits the longest.
+        await asyncio.sleep(share * ANNOUNCE_WITHIN)
+        _, reply = await connection.ask("/api/v1/stops", msgspec.json.encode({"process": process}))
+        if seconds := json.loads(reply).get("stop_interval"):
+            host.schedule.hurry(seconds, time.monotonic())
+        return bool(seconds)
 
 
 async def flood(port: int, statuses: Counter[int]) -> None:

@@ -1,17 +1,12 @@
 """Report intervals, rate limits, and silence that is the server's own doing."""
 
-import asyncio
 import math
 import time
 
 import msgspec
 import pytest
 
-from rankpulse.ingest import writer
-from rankpulse.ingest.listening import Listening
-from rankpulse.ingest.rank_lookup import Arrival
 from rankpulse.monitor.pacing import Drawings, check_pause, drawing_pause, fair_share, next_interval
-from rankpulse.report.schema import Report
 from rankpulse.store import replicas
 from rankpulse.store.world import worlds
 from rankpulse.threads import DiagnosisLag
@@ -147,71 +142,6 @@ def test_the_reply_carries_the_interval(processes):
         return post(server.http, report(world={"size": 40})).json()["interval"]
 
     wait_for(lambda: interval() == 4, "a longer interval")
-
-
-@pytest.fixture
-def listening():
-    return Listening(since=0)
-
-
-@pytest.fixture
-def ingest(database, listening, monkeypatch):
-    monkeypatch.setattr(writer, "_LEARNING_SECONDS", 0)
-    started = writer.Writer(database, listening, ON_TIME)
-    started.start()
-    yield started
-    started.stop()
-
-
-def send(ingest, *reports):
-    async def submit():
-        arrivals = [Arrival(msgspec.convert(each, Report), time.time(), 0) for each in reports]
-        return await ingest.submit(writer.NEWCOMERS, lambda: arrivals, 0)
-
-    return asyncio.run(submit()).interval
-
-
-def alone(run, size=1):
-    return report(run=run, world={"size": size, "rendezvous": run}, identity={"groups": []})
-
-
-def test_a_host_with_two_worlds_keeps_the_shorter_interval(database, ingest):
-    send(ingest, alone("a"), alone("b"))
-    with database.writing() as connection:
-        connection.exec_driver_sql("UPDATE worlds SET report_interval = 2 * id")
-
-    assert send(ingest, alone("a"), alone("b")) == 2
-
-
-@pytest.mark.parametrize(("sender", "excused"), [("b-0", [1, 2]), ("stranger", [4])])
-def test_a_429_excuses_only_those_that_it_may_have_silenced(
-    database, ingest, listening, sender, excused
-):
-    send(ingest, alone("a"), alone("b"))
-    send(ingest, alone("whole"), alone("forming", size=2))
-
-    ingest.queued_bytes = 3 * writer.MAX_QUEUED_BYTES
-    with pytest.raises(writer.RateLimited):
-        ingest.admit(sender, 1)
-    send(ingest, alone("whole"))
-
-    with database.reading() as connection:
-        rows = [worlds.get(connection, each.id) for each in worlds.watched(connection)]
-    assert [row.id for row in rows if row.refused_at] == excused
-    assert listening.since == 0
-
-
-def test_only_a_sender_that_ignores_retry_after_waits_for_its_next_429(ingest):
-    def early_by(sender):
-        with pytest.raises(writer.RateLimited) as limited:
-            ingest.admit(sender, 1)
-        return limited.value.early_by
-
-    ingest.queued_bytes = 3 * writer.MAX_QUEUED_BYTES
-
-    assert early_by("rude") == 0
-    assert 0 < early_by("rude") <= early_by("rude") <= writer.RETRY_AFTER
-    assert early_by("polite") == 0
 
 
 @pytest.mark.parametrize(("ago", "living", "break_ago"), [(1, 1, 100), (3, 1, 0), (9, 0, 4)])

@@ -8,10 +8,9 @@ import msgspec
 
 from rankpulse.alerts.delivery import DeliveryWorker
 from rankpulse.diagnosis.settings import Settings
-from rankpulse.ingest import reports
-from rankpulse.ingest.rank_lookup import Arrival
+from rankpulse.ingest import arrivals, reports
 from rankpulse.monitor.watch import MonitorContext, Watch
-from rankpulse.report.schema import Report
+from rankpulse.report.schema import Batch
 from rankpulse.store import alerts, incidents
 from rankpulse.store.world import worlds
 from rankpulse.threads import DiagnosisLag
@@ -55,9 +54,9 @@ class Stage:
 
     def store(self, sent):
         """Store reports that are given as JSON."""
-        arrivals = [Arrival(msgspec.convert(each, Report), self.now, 0) for each in sent]
+        batch = msgspec.convert({"reports": list(sent)}, Batch)
         with self.database.writing() as connection:
-            reports.store(connection, arrivals)
+            reports.store(connection, arrivals.of(batch, self.now, 0))
 
     def wait(self, seconds=0, only=None):
         """Move the clock, check every watched world or `only` one, and deliver the due alerts."""

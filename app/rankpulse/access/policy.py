@@ -50,8 +50,7 @@ class Access:
         """Whether the server answers to the name in a Host header."""
         if self.any_host:
             return True
-        name = _hostname(f"//{header}")
-        return is_loopback(name) or name in self.hosts
+        return _is_among(header, self.hosts)
 
     def is_cross_site(self, headers: Headers, by_cookie: bool) -> bool:
         """Whether a request may have been made by another site's page.
@@ -68,9 +67,10 @@ class Access:
 
 
 @lru_cache(maxsize=64)
-def _hostname(url: str) -> str:
-    """Return a URL's host name, or an empty string if it is malformed."""
+def _is_among(header: str, hosts: tuple[str, ...]) -> bool:
+    """Whether a Host header is well formed, and names loopback or one of `hosts`."""
     try:
-        return urlsplit(url).hostname or ""
+        name = urlsplit(f"//{header}").hostname or ""
     except ValueError:
-        return ""
+        return False
+    return is_loopback(name) or name in hosts

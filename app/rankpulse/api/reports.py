@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rankpulse.api import batches
 from rankpulse.api.bodies import UNREADABLE, explain, read_body
 from rankpulse.api.common import content, json_reply, replies
-from rankpulse.ingest.rank_lookup import Arrival
-from rankpulse.ingest.writer import RETRY_AFTER, RateLimited
+from rankpulse.ingest import arrivals
+from rankpulse.ingest.writer import RateLimited, Writer
 from rankpulse.report.limits import MAX_BODY_BYTES
 from rankpulse.report.schema import Batch, Receipt, Reply, Stop, StopReply
 from rankpulse.store.sql.database import UNAVAILABLE
@@ -23,8 +23,9 @@ from rankpulse.store.sql.database import UNAVAILABLE
 router = APIRouter(tags=["reporting"])
 _REPORTS, _STOPS = "/api/v1/reports", "/api/v1/stops"
 _MAX_STOP_BYTES = 1024
-# Finds the first report's process without decoding the body, which is enough to choose its lane.
-_FIRST_SENDER = re.compile(rb'"process"\s*:\s*"([^"]{1,100})"')
+# These find the first report's process and any death without decoding a body, to choose its lane.
+_FIRST_PROCESS = re.compile(rb'"process"\s*:\s*"([^"]{1,100})"')
+_DEATH = b'"exit":{'
 
 
 class FastPath:
@@ -51,29 +52,32 @@ class FastPath:
 )
 async def post_reports(request: Request) -> Response:
     """Store a batch of reports. If some are bad the status is 422, and the others are stored."""
-    body, state, now = await read_body(request, MAX_BODY_BYTES), request.app.state, time.time()
-    sender, size = _FIRST_SENDER.search(body, 0, 4096), len(body)
+    rejected: list[Receipt] = []
     try:
-        lane = state.writer.admit(sender[1].decode(errors="replace") if sender else "", size)
+        reply = await _submit(request, await read_body(request, MAX_BODY_BYTES), rejected)
     except RateLimited as limited:
-        body, sender = b"", None  # Free the body before the pause.
+        limited.with_traceback(None)  # Free the body before the pause.
         # Hold back a sender that ignores Retry-After. Even reading its requests slows other jobs.
         await asyncio.sleep(limited.early_by)
-        headers = {"Retry-After": str(RETRY_AFTER)}
+        headers = {"Retry-After": str(limited.retry_after)}
         raise HTTPException(429, "the server is overloaded", headers) from None
-    since = state.listening.since
-    rejected: list[Receipt] = []
-
-    def decode() -> list[Arrival]:
-        batch, rejected[:] = batches.decode(body)
-        sent = batch.clock or 0
-        reports = batch.reports + batch.briefs
-        return [Arrival(each, now - max(0, sent - each.clock), since, batch) for each in reports]
-
-    reply = await state.writer.submit(lane, decode, size)
     if rejected:
         reply.receipts, reply.error = reply.receipts + rejected, rejected[0].error
     return json_reply(reply, 422 if rejected else 200)
+
+
+def _submit(request: Request, body: bytes, rejected: list[Receipt]) -> asyncio.Future[Reply]:
+    """Queue a body for the writer. Once it is decoded, `rejected` has its bad reports' receipts."""
+    state, found = request.app.state, _FIRST_PROCESS.search(body, 0, 4096)
+    now, since = time.time(), state.listening.since
+
+    def decode() -> list[arrivals.Arrival]:
+        batch, rejected[:] = batches.decode(body)
+        return arrivals.of(batch, now, since)
+
+    process = found[1].decode(errors="replace") if found else ""
+    writer: Writer = state.writer
+    return writer.submit(process, decode, len(body), _DEATH in body)
 
 
 @router.post(

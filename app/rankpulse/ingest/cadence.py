@@ -9,7 +9,6 @@ it. Only those hosts are asked to report every second, once a brief or an announ
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
 
 from rankpulse.report.limits import STILL_AFTER
 from rankpulse.report.schema import State
@@ -35,10 +34,10 @@ class StopPacer:
         self._second = 0
         self._hurried: list[int] = []  # The world of each host that was hurried in that second.
 
-    def stop_interval(self, world_id: int, interval: float, states: Iterable[State]) -> float:
-        """Return the seconds between reports in a stop, for a host that has sent these states."""
+    def stop_interval(self, world_id: int, interval: float, has_a_suspect: bool) -> float:
+        """Return the seconds between one host's reports in a stop."""
         usual = interval / 2 if interval <= _LONGEST_HALVED else interval
-        if usual <= 1 or (any(map(_is_suspect, states)) and self.may_hurry(world_id)):
+        if usual <= 1 or (has_a_suspect and self.may_hurry(world_id)):
             return 1.0
         return usual
 
@@ -52,8 +51,8 @@ class StopPacer:
         return True
 
 
-def _is_suspect(state: State) -> bool:
-    if state.frozen:
-        return True
-    is_waiting = state.in_collective or state.thread_in in ("device", "torch", "spinning")
-    return state.still >= STILL_AFTER and not is_waiting
+def is_suspect(state: State) -> bool:
+    """Whether a rank is frozen, or stands still without waiting for others."""
+    if state.still < STILL_AFTER or state.frozen:
+        return state.frozen is not None
+    return not (state.in_collective or state.thread_in in ("device", "torch", "spinning"))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import msgspec
 from sqlalchemy import Connection
 
-from rankpulse.ingest.rank_lookup import Arrival, RankRow
-from rankpulse.ingest.step_blocks import NewBlocks, sent_in
-from rankpulse.report.schema import Brief, Group, Report, Thread
+from rankpulse.ingest.arrivals import PLAIN, Arrival
+from rankpulse.ingest.rank_lookup import RankRow
+from rankpulse.ingest.step_blocks import NewBlocks
+from rankpulse.report.schema import Group, Report, Thread
 from rankpulse.store import spans
 from rankpulse.store.profiles import recent
 from rankpulse.store.sql import bulk
@@ -17,8 +18,6 @@ from rankpulse.store.world.shared_parts import Entries, Key
 
 # A clock that has been through SQLite's text keeps only 15 digits. Two within this ratio are equal.
 _SAME_CLOCK = 1 + 1e-14
-# A rank that is still for longer than this, and than its steps take, has its world checked first.
-_STILL_SECONDS = 1.5
 _SET_STATES = """
 WITH v(id, revision, clock, seen_at, state, positions, operations, edition, steps_from,
     steps_through) AS ({rows})
@@ -67,8 +66,6 @@ UPDATE worlds SET revision = v.revision, watched = true,
     amiss_at = CASE WHEN v.amiss_at > 0 THEN v.amiss_at ELSE worlds.amiss_at END
 FROM v WHERE worlds.id = v.id
 """
-_encode = msgspec.json.Encoder().encode
-_Pieces = tuple[float, str, str, str]  # A state's `seen_at`, `state`, `positions` and `operations`.
 
 
 class Changes:
@@ -77,12 +74,11 @@ class Changes:
     def __init__(self, connection: Connection, revision: int) -> None:
         self._connection, self._revision = connection, revision
         self._steps = NewBlocks(connection)
-        self._states: dict[int, tuple[RankRow, _Pieces]] = {}
+        self._states: dict[int, tuple[RankRow, Arrival]] = {}
         self._details: dict[int, str] = {}
         self._late: dict[int, RankRow] = {}
         self._identities: dict[int, tuple[int, int, str]] = {}
         self._stacks: dict[int, tuple[int, str, float]] = {}
-        self._threads: dict[Key, list[Thread]] = {}  # Of plain reports.
         self._unknown: set[Key] = set()  # The names in briefs that stand for nothing.
         self._groups: dict[tuple[int, str], Group] = {}
         self._heard: dict[int, float] = {}
@@ -91,83 +87,88 @@ class Changes:
         self._profiles: list[recent.ProfileRow] = []
 
     def keep_parts(self, arrivals: list[Arrival], rank_rows: dict[str, RankRow]) -> None:
-        """Store the stacks and operations that briefs name, and note those that nobody has."""
+        """Store the stacks and operations that reports name, and note those that nobody has."""
         threads: dict[Key, list[Thread] | None] = {}
         entries: dict[Key, Entries | None] = {}
-        for report, _, _, batch in arrivals:
-            if isinstance(report, Brief) and (row := rank_rows.get(report.process)):
-                if (name := report.stacks) and threads.get(key := (row.world_id, name)) is None:
-                    threads[key] = batch.stacks.get(name)
-                if (name := report.operations) and entries.get(key := (row.world_id, name)) is None:
-                    entries[key] = batch.operations.get(name)
+        for each in arrivals:
+            if (each.stacks or each.operations) and (row := rank_rows.get(each.process)):
+                if (name := each.stacks) and threads.get(key := (row.world_id, name)) is None:
+                    threads[key] = each.carried.stacks.get(name)
+                if (name := each.operations) and entries.get(key := (row.world_id, name)) is None:
+                    entries[key] = each.carried.operations.get(name)
         self._unknown |= shared_parts.stacks.keep(self._connection, threads)
         self._unknown |= shared_parts.operations.keep(self._connection, entries)
 
-    def add(self, row: RankRow, report: Report, taken_at: float) -> bool:
-        """Collect what one report changes. Return False for a brief that cannot be completed.
+    def add(self, row: RankRow, arrival: Arrival) -> str | None:
+        """Collect what one report changes. Return what the server wants, if its state needs more.
 
-        Such a brief, or a late report, adds only its steps, spans and profile.
+        Such a report, or a late one, adds only its steps, spans and profile.
         """
-        rank_id, world_id, identity = row.rank_id, row.world_id, report.identity
-        if taken_at > self._heard.get(world_id, -1e18):
-            self._heard[world_id] = taken_at
-        if sent := sent_in(report, row.rank):
-            self._steps.add(row, sent)
+        rank_id, world_id, report = row.rank_id, row.world_id, arrival.report
+        if arrival.taken_at > self._heard.get(world_id, -1e18):
+            self._heard[world_id] = arrival.taken_at
+        if arrival.records or arrival.steps:
+            self._steps.add(row, arrival)
+        if report:
+            self._add_spans_and_profile(row, report, arrival.taken_at)
+        is_late = arrival.clock <= row.clock * _SAME_CLOCK
+        if (wanted := None if is_late else self._lacking(row, arrival)) or is_late:
+            self._late[rank_id] = row
+            return wanted
+        row.clock, row.edition = arrival.clock, arrival.edition
+        self._states[rank_id] = row, arrival
+        if arrival.details:
+            self._details[rank_id] = arrival.details
+        if arrival.is_amiss:
+            self._amiss.add(world_id)
+        if arrival.stacks:
+            self._stacks[rank_id] = rank_id, f'"{arrival.stacks}"', arrival.taken_at
+        if report and (identity := report.identity):
+            bare = document(msgspec.structs.replace(identity, groups=[]))
+            self._identities[rank_id] = rank_id, self._revision, bare
+            self._groups |= {(world_id, group.key): group for group in identity.groups}
+        return None
+
+    def _lacking(self, row: RankRow, arrival: Arrival) -> str | None:
+        """Return what to ask for, if a report leaves out something that is not here."""
+        if row.clock < 0 and not (arrival.report and arrival.report.identity):
+            return "identity"
+        if arrival.edition not in (row.edition, PLAIN) and not arrival.details:
+            return "whole"
+        if self._unknown:
+            named = (row.world_id, arrival.stacks), (row.world_id, arrival.operations)
+            return None if self._unknown.isdisjoint(named) else "whole"
+        return None
+
+    def _add_spans_and_profile(self, row: RankRow, report: Report, taken_at: float) -> None:
         for span in report.spans:
             began_at = taken_at - max(0, report.clock - span.began)
             times = began_at, min(began_at + span.seconds, taken_at)
             path = span.path.replace("\0", "")  # Postgres cannot store NUL.
-            key = world_id, span.kind, span.step or 0, span.background
+            key = row.world_id, span.kind, span.step or 0, span.background
             self._spans.append(spans.SpanRow(*key, *times, path, span.complete))
         if profile := report.profile:
             stage = report.state.pipeline_stage.replace("\0", "")
             about = profile.number, taken_at, profile.after_step, stage, document(profile)
-            self._profiles.append(recent.ProfileRow(world_id, row.rank, *about))
-        is_late = report.clock <= row.clock * _SAME_CLOCK
-        is_introduced = identity or row.clock >= 0
-        if is_late or not (is_introduced and self._set_state(row, report, taken_at)):
-            self._late[rank_id] = row
-            return is_late
-        row.clock, state = report.clock, report.state
-        if state.exit or state.frozen or state.still > max(_STILL_SECONDS, state.step_time or 0):
-            self._amiss.add(world_id)
-        if identity:
-            bare = document(msgspec.structs.replace(identity, groups=[]))
-            self._identities[rank_id] = rank_id, self._revision, bare
-            self._groups |= {(world_id, group.key): group for group in identity.groups}
-        if isinstance(report, Brief):
-            name = report.stacks
-        elif name := None if report.stacks is None else shared_parts.name_of(report.stacks):
-            self._threads[world_id, name] = report.stacks or []
-        if name:
-            self._stacks[rank_id] = rank_id, f'"{name}"', taken_at
-        return True
-
-    def _set_state(self, row: RankRow, report: Report, taken_at: float) -> bool:
-        """Collect a report's state, unless it is a brief that needs something which is not here."""
-        positions = operations = "null"
-        if isinstance(report, Brief):
-            named = (row.world_id, report.stacks), (row.world_id, report.operations)
-            if self._unknown and not self._unknown.isdisjoint(named):
-                return False
-            if report.details:
-                self._details[row.rank_id] = document(report.details)
-            elif report.edition != row.edition:
-                return False
-            row.edition, positions = report.edition, _encode(report.positions).decode()
-            operations = f'"{report.operations}"' if report.operations else operations
-        else:
-            row.edition = -1
-        state = _encode(report.state).decode()
-        self._states[row.rank_id] = row, (taken_at, state, positions, operations)
-        return True
+            self._profiles.append(recent.ProfileRow(row.world_id, row.rank, *about))
 
     def write(self) -> None:
         """Write all that was collected."""
         connection, revision = self._connection, self._revision
         states = [
-            (rank_id, revision, row.clock, *pieces, row.edition, row.steps_from, row.steps_through)
-            for rank_id, (row, pieces) in self._states.items()
+            (
+                row.rank_id,
+                revision,
+                each.clock,
+                each.taken_at,
+                each.state,
+                each.positions,
+                f'"{each.operations}"' if each.operations else "null",
+                each.edition,
+                row.steps_from,
+                row.steps_through,
+            )
+            for row, each in self._states.values()
         ]
         late = [(row.rank_id, row.steps_from, row.steps_through) for row in self._late.values()]
         groups = [(*key, document(group), revision) for key, group in self._groups.items()]
@@ -184,7 +185,6 @@ class Changes:
         bulk.execute(connection, _SET_STACKS, "int8 text float8", [*self._stacks.values()])
         bulk.execute(connection, _DEFINE_GROUPS, "int8 text text int8", groups)
         bulk.execute(connection, _HEARD, "int8 int8 float8 float8", heard)
-        shared_parts.stacks.keep(connection, self._threads)
         spans.merge(connection, self._spans)
         recent.keep(connection, self._profiles)
         self._steps.write()

@@ -8,26 +8,19 @@ import msgspec
 from sqlalchemy import Connection
 
 from rankpulse.ingest import placement
-from rankpulse.report.schema import Batch, Identity, Report
+from rankpulse.ingest.arrivals import Arrival
+from rankpulse.report.schema import Identity, State
 from rankpulse.store.sql import bulk
 from rankpulse.store.sql.database import document
 
-_NO_BATCH = Batch([])
 
+class _Newcomer(NamedTuple):
+    """A process that has no rank yet, by its latest report. Its identity lacks the groups."""
 
-class Arrival(NamedTuple):
-    """A report, with what the server knew when it arrived."""
-
-    report: Report
-    taken_at: float  # By the server's clock.
-    listening_since: float  # As it was when the report arrived.
-    batch: Batch = _NO_BATCH  # The one that it came in, which has what a brief names.
-
-    @property
-    def started_at(self) -> float:
-        """When the process started, by the server's clock."""
-        report = self.report
-        return self.taken_at - max(0, report.clock - (report.started or report.clock))
+    arrival: Arrival
+    identity: Identity
+    state: State
+    started_at: float  # By the server's clock.
 
 
 class RankRow(msgspec.Struct, array_like=True, gc=False):
@@ -39,7 +32,7 @@ class RankRow(msgspec.Struct, array_like=True, gc=False):
     rank: int
     clock: float  # Of the report whose state is stored.
     stacks_at: float
-    edition: int  # Of its details, or -1 after a plain report.
+    edition: int  # Of its details, or `PLAIN`.
     # Every step record from the first index to the second is stored, and none after it.
     steps_from: int
     steps_through: int
@@ -67,45 +60,51 @@ def find_or_place(
 
     A process is left out if it has not sent its identity, or if placement hides it.
     """
-    rank_rows = _find(connection, list({arrival.report.process for arrival in arrivals}))
-    new: dict[str, tuple[Arrival, Identity]] = {}
-    for arrival in arrivals:
-        report = arrival.report
-        if report.identity and report.process not in rank_rows:
-            earlier = new.get(report.process)
-            if earlier is None or earlier[0].report.clock < report.clock:
-                new[report.process] = arrival, msgspec.structs.replace(report.identity, groups=[])
+    rank_rows = _find(connection, list({arrival.process for arrival in arrivals}))
+    new = _newcomers([each for each in arrivals if each.report and each.process not in rank_rows])
     if not new:
         return rank_rows
     # Thousands of ranks start together, and placing each takes several queries. So only the first
     # of a launch and world is placed. The others go into its world in bulk where there is room.
-    by_world: dict[bytes, list[tuple[Arrival, Identity]]] = {}
-    for arrival, identity in new.values():
-        key = msgspec.json.encode((identity.job, identity.world))
-        by_world.setdefault(key, []).append((arrival, identity))
+    by_world: dict[bytes, list[_Newcomer]] = {}
+    for each in new.values():
+        key = msgspec.json.encode((each.identity.job, each.identity.world))
+        by_world.setdefault(key, []).append(each)
     for first, *others in by_world.values():
-        if (world_id := _place(connection, *first, all_locked)) and others:
+        if (world_id := _place(connection, first, all_locked)) and others:
             rows = [
-                (world_id, i.rank, i.host, a.report.process, a.started_at, a.taken_at, document(i))
-                for a, i in others
+                (world_id, i.rank, i.host, a.process, started_at, a.taken_at, document(i))
+                for a, i, _, started_at in others
             ]
             bulk.execute(
                 connection, _INSERT_IF_FREE, "int8 int4 text text float8 float8 text", rows
             )
-            inserted = _find(connection, [arrival.report.process for arrival, _ in others])
-            others = [each for each in others if each[0].report.process not in inserted]
+            inserted = _find(connection, [each.arrival.process for each in others])
+            others = [each for each in others if each.arrival.process not in inserted]
         for other in others:
-            _place(connection, *other, all_locked)
+            _place(connection, other, all_locked)
     return _find(connection, [*rank_rows, *new])  # A new process may have taken over a known rank.
 
 
-def _place(
-    connection: Connection, arrival: Arrival, identity: Identity, all_locked: bool
-) -> int | None:
+def _newcomers(arrivals: list[Arrival]) -> dict[str, _Newcomer]:
+    """Return those of these reports' processes that have sent an identity, by process id."""
+    found: dict[str, _Newcomer] = {}
+    for arrival in arrivals:
+        report, earlier = arrival.report, found.get(arrival.process)
+        if report and report.identity and not (earlier and earlier.arrival.clock >= report.clock):
+            identity = msgspec.structs.replace(report.identity, groups=[])
+            age = max(0, report.clock - (report.started or report.clock))
+            found[report.process] = _Newcomer(
+                arrival, identity, report.state, arrival.taken_at - age
+            )
+    return found
+
+
+def _place(connection: Connection, newcomer: _Newcomer, all_locked: bool) -> int | None:
     """Place one process, and return its world's id, or None if it is hidden."""
-    times = arrival.started_at, arrival.taken_at, arrival.listening_since
-    report = arrival.report
-    placed = placement.place(connection, report.process, identity, report.state, *times, all_locked)
+    arrival, identity, state, started_at = newcomer
+    times = started_at, arrival.taken_at, arrival.carried.listening_since
+    placed = placement.place(connection, arrival.process, identity, state, *times, all_locked)
     return placed and placed[1]
 
 

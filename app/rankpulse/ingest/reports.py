@@ -6,14 +6,16 @@ kept. Each step record is stored once, even if it comes in a late report.
 
 from __future__ import annotations
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import msgspec
 from sqlalchemy import Connection
 
 from rankpulse.ingest import rank_lookup
+from rankpulse.ingest.arrivals import Arrival
 from rankpulse.ingest.changes import Changes
-from rankpulse.ingest.rank_lookup import Arrival
+from rankpulse.ingest.rank_lookup import RankRow
 from rankpulse.report.schema import Receipt
 from rankpulse.store.sql import bulk
 
@@ -57,27 +59,25 @@ def store(connection: Connection, arrivals: list[Arrival], all_locked: bool = Tr
     changes = Changes(connection, 1 + max((world.revision for world in found), default=0))
     changes.keep_parts(arrivals, rank_rows)
     stored = Stored([], [])
-    for report, _, _, _ in arrivals:
-        wants = []
-        if (row := rank_rows.get(report.process)) is None:
-            wants = [] if report.identity else ["identity"]
+    placed: list[tuple[float, RankRow, Arrival, list[str]]] = []
+    for arrival in arrivals:
+        wants: list[str] = []
+        stored.receipts.append(Receipt(arrival.process, arrival.clock, wants))
+        if (row := rank_rows.get(arrival.process)) is None:
+            wants += [] if arrival.report and arrival.report.identity else ["identity"]
             stored.controls.append(None)
-        else:
-            world = by_id[row.world_id]
-            if world.wants_operations:
-                wants.append("operations")
-            if row.stacks_at < world.stacks_asked_at and report.stacks is None:
-                wants.append("stacks")
-            if row.rank in world.profiled:
-                wants.append("profile")
-            stored.controls.append(world)
-        stored.receipts.append(Receipt(report.process, report.clock, wants))
+            continue
+        stored.controls.append(world := by_id[row.world_id])
+        placed.append((arrival.clock, row, arrival, wants))
+        if world.wants_operations:
+            wants.append("operations")
+        if row.stacks_at < world.stacks_asked_at and arrival.stacks is None:
+            wants.append("stacks")
+        if row.rank in world.profiled:
+            wants.append("profile")
     # Go in the order sent, or a new rank's report with its identity could be passed over as late.
-    clocks = [receipt.clock for receipt in stored.receipts]
-    for place in sorted(range(len(clocks)), key=clocks.__getitem__):
-        report, taken_at, _, _ = arrivals[place]
-        if (row := rank_rows.get(report.process)) and not changes.add(row, report, taken_at):
-            is_introduced = report.identity or row.clock >= 0
-            stored.receipts[place].wants.append("whole" if is_introduced else "identity")
+    for _, row, arrival, wants in sorted(placed, key=itemgetter(0)):
+        if wanted := changes.add(row, arrival):
+            wants.append(wanted)
     changes.write()
     return stored

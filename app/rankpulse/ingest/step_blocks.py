@@ -9,13 +9,13 @@ from before that run needs a look at the stored blocks. `store.metrics.steps` de
 from __future__ import annotations
 
 import time
-from itertools import count, repeat
+from itertools import repeat
 from typing import Any
 
 from sqlalchemy import Connection
 
+from rankpulse.ingest.arrivals import Arrival
 from rankpulse.ingest.rank_lookup import RankRow
-from rankpulse.report.schema import Brief, Report
 from rankpulse.store.metrics import steps
 from rankpulse.store.metrics.steps import RANKS_PER_BLOCK, Records
 from rankpulse.store.sql import bulk
@@ -29,15 +29,14 @@ INSERT INTO step_blocks (world_id, block, low, high, at, records, summed) SELECT
 Sent = list[tuple[tuple[str, ...], list[tuple[Any, ...]]]]
 
 
-def sent_in(report: Report, rank: int) -> Sent:
+def _sent_in(arrival: Arrival, rank: int) -> Sent:
     """Return a report's step records in the form in which a block has them."""
-    sent: Sent = [
-        (tuple(each.metrics), [(rank, each.index, each.step, *each.metrics.values())])
-        for each in report.steps
-    ]
-    for each in report.records if isinstance(report, Brief) else ():
-        columns = repeat(rank), count(each.first), each.steps, *each.values
-        sent.append((each.names, list(zip(*columns, strict=False))))
+    sent: Sent = []
+    for step in arrival.steps:
+        sent.append((tuple(step.metrics), [(rank, step.index, step.step, *step.metrics.values())]))
+    for run in arrival.records:
+        indexes = range(run.first, run.first + len(run.steps))
+        sent.append((run.names, [*zip(repeat(rank), indexes, run.steps, *run.values)]))
     return sent
 
 
@@ -48,8 +47,9 @@ class NewBlocks:
         self._connection = connection
         self._blocks: dict[tuple[int, int], Records] = {}  # By world id and block number.
 
-    def add(self, row: RankRow, sent: Sent) -> None:
-        """Add the new records among those that a rank has `sent`, and move the run in its `row`."""
+    def add(self, row: RankRow, arrival: Arrival) -> None:
+        """Add the new records among those that a rank has sent, and move the run in its `row`."""
+        sent = _sent_in(arrival, row.rank)
         records = self._blocks.setdefault((row.world_id, row.rank // RANKS_PER_BLOCK), {})
         known: set[int] | None = None
         for names, alike in sent:

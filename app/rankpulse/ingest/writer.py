@@ -4,10 +4,9 @@ A server has one writer at a time, and a commit costs far more than a report. So
 in a queue, and one thread decodes and stores all that have gathered while it made the last commit.
 A receipt therefore means that its report is stored.
 
-Each world has its own queue, called a lane, and a batch takes a request from each lane in turn. A
-job that floods the server then holds up only itself. When a lane is too long or too slow, or a
-commit is stuck, further requests get 429 before they are decoded. The time of that is stored with
-their world, so that the monitor asks it to report less often, and does not take it for silent.
+When a request's lane is too long or too slow, or a commit is stuck, it gets 429 before it is
+decoded. The time of that is stored with its world, so that the monitor asks the world to report
+less often, and does not take it for silent.
 """
 
 from __future__ import annotations
@@ -15,35 +14,29 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
-from rankpulse.ingest import cadence, reports
+from rankpulse.ingest import cadence, lanes, reports
+from rankpulse.ingest.arrivals import Arrival
 from rankpulse.ingest.listening import Listening
 from rankpulse.ingest.placement import NeedsAllLocked
-from rankpulse.ingest.rank_lookup import Arrival
+from rankpulse.ingest.senders import NEWCOMERS, Sender, Senders
 from rankpulse.report.schema import Reply
 from rankpulse.store.sql.database import UNAVAILABLE, Database
 from rankpulse.store.sql.locks import Scope
 from rankpulse.store.world import worlds
 from rankpulse.threads import DiagnosisLag, in_background
 
-# The bytes of requests that may wait in one lane, and in all lanes together.
-MAX_LANE_BYTES, MAX_QUEUED_BYTES = 16 << 20, 48 << 20
-# How long a request may wait. It is well within the 5 s after which an agent gives up on it.
-MAX_WAIT_SECONDS = 2.0
-RETRY_AFTER = 2  # The seconds that a 429 tells its sender to wait.
-NEWCOMERS = 0  # The lane of processes whose world is not known yet.
 _BYTES_PER_COMMIT = 1 << 20  # A batch ends once it has this many.
 # Worlds that have been slowed are in no hurry for an answer. While they report, commits are this
 # many seconds apart, unless this many bytes wait, so that each serves many requests.
 _GATHERING_SECONDS, _WORTHWHILE_BYTES = 0.04, 1 << 17
 _LONGEST_REST = 0.15  # Seconds after a commit, while diagnosis is late.
-_MAX_SENDERS = 1 << 18  # The most processes that are remembered. Beyond it, all are forgotten.
-# Within this many seconds every running process has reported, and so has a lane.
-_LEARNING_SECONDS = 60.0
+_PROCESS, _IS_SUSPECT = attrgetter("process"), attrgetter("is_suspect")
 
 Decode = Callable[[], list[Arrival]]
 
@@ -51,46 +44,32 @@ Decode = Callable[[], list[Arrival]]
 class _Request(NamedTuple):
     """A request that waits for its commit, with the future that takes its answer."""
 
-    lane: int
     decode: Decode
-    size: int
-    queued_at: float
+    follows_an_announcement: bool
     done: asyncio.Future[Reply]
-
-
-class _Lane:
-    """One world's waiting requests, and their size in bytes."""
-
-    def __init__(self) -> None:
-        self.requests: deque[_Request] = deque()
-        self.size = 0
 
 
 class RateLimited(Exception):
     """A request was not admitted, and must be answered with 429."""
 
-    def __init__(self, early_by: float) -> None:
-        self.early_by = early_by  # The seconds by which the sender ignored its last Retry-After.
+    def __init__(self, retry_after: int, early_by: float) -> None:
+        self.retry_after = retry_after
+        self.early_by = early_by  # Seconds, up to a limit, by which it ignored its last 429.
 
 
 class Writer:
     """The queue of report requests, and the thread that commits them.
 
-    `admit`, `may_hurry` and `submit` run on the event loop. `_changed` guards the lanes and the
+    `may_hurry` and `submit` run on the event loop. `_changed` guards the lanes and the
     rate-limited worlds, which the writer's thread uses too.
     """
 
     def __init__(self, database: Database, listening: Listening, lag: DiagnosisLag) -> None:
         self._database, self._listening, self._lag = database, listening, lag
-        # For Prometheus: reports stored, requests answered with 429, and bytes waiting.
-        self.stored = self.rate_limited = self.queued_bytes = 0
-        self._lanes: dict[int, _Lane] = {}
-        # For each process, the worlds in the last request that carried a report of its own.
-        self._worlds_of: dict[str, tuple[int, ...]] = {}
-        # Until then, a process that is not in `_worlds_of` may still be of a running world.
-        self._learning_until = time.monotonic() + _LEARNING_SECONDS
+        self.stored = self.rate_limited = 0  # For Prometheus: reports, and requests given a 429.
+        self._lanes: lanes.Lanes[_Request] = lanes.Lanes()
+        self._senders = Senders()
         self._limited_worlds: dict[int, float] = {}  # Times of 429s that are not stored yet.
-        self._retry_at: dict[str, float] = {}  # When each rate-limited sender may send again.
         self._committing_since: float | None = None
         self._pacer = cadence.StopPacer()
         self._changed = threading.Condition()
@@ -112,95 +91,74 @@ class Writer:
         """Whether its thread has ended without being asked to, so that no report is stored."""
         return bool(self._thread.ident) and not (self._thread.is_alive() or self._stopping)
 
-    def admit(self, sender: str, size: int) -> int:
-        """Return the lane for a request of `size` bytes, or raise `RateLimited`.
+    @property
+    def queued_bytes(self) -> int:
+        return self._lanes.size
 
-        `sender` is the process of its first report. A request for an empty lane is admitted up to
-        twice the limit for all lanes, so that other jobs' floods do not shut it out.
+    def may_hurry(self, process: str) -> bool:
+        """Return whether the host of a process that has stopped may report every second."""
+        sender = self._senders.of(process)
+        if may := self._pacer.may_hurry(min(sender.worlds)):
+            sender.is_hurried = sender.has_announced = True
+        return may
+
+    def submit(
+        self, process: str, decode: Decode, size: int, has_a_death: bool = False
+    ) -> asyncio.Future[Reply]:
+        """Queue a request of `size` bytes and return its answer's future, or raise `RateLimited`.
+
+        `process` is that of its first report. `decode` runs on the writer's thread, so that pages
+        never wait behind a burst of reports.
         """
-        its_worlds, now = self._worlds_of.get(sender, (NEWCOMERS,)), time.monotonic()
-        key = its_worlds[0]
+        sender, now = self._senders.of(process), time.monotonic()
+        key = lanes.Key(sender.worlds[0], sender.is_hurried or has_a_death)
         with self._changed:
-            lane = self._lanes.get(key)
-            stuck = now - (self._committing_since or now) > MAX_WAIT_SECONDS
-            full = lane and (
-                lane.size + size > MAX_LANE_BYTES
-                or self.queued_bytes + size > MAX_QUEUED_BYTES
-                or now - lane.requests[0].queued_at > MAX_WAIT_SECONDS
-            )
-            if not (stuck or full or self.queued_bytes > 2 * MAX_QUEUED_BYTES):
-                return key
+            is_stuck = now - (self._committing_since or now) > lanes.MAX_WAIT_SECONDS
+            if not is_stuck and self._lanes.has_room(key, size, now):
+                done: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+                request = _Request(decode, sender.has_announced, done)
+                self._lanes.add(lanes.Waiting(key, size, now), request)
+                self._changed.notify()
+                return done
             self.rate_limited += 1
             # The ranks that are turned away must not be taken for silent. If they may be of any
             # world, that is an outage of the whole server.
-            if stuck or (key == NEWCOMERS and now < self._learning_until):
+            if is_stuck or (key.world == NEWCOMERS and not self._senders.are_known):
                 self._listening.note_outage()
-            self._limited_worlds |= dict.fromkeys(its_worlds, time.time())
-        if len(self._retry_at) > _MAX_SENDERS:
-            self._retry_at = {}
-        early_by = min(max(0, self._retry_at.get(sender, 0) - now), RETRY_AFTER)
-        self._retry_at[sender] = now + early_by + RETRY_AFTER
-        raise RateLimited(early_by)
-
-    def may_hurry(self, sender: str) -> bool:
-        """Return whether the host of a process that has stopped may report every second."""
-        return self._pacer.may_hurry(min(self._worlds_of.get(sender, (NEWCOMERS,))))
-
-    def submit(self, key: int, decode: Decode, size: int) -> asyncio.Future[Reply]:
-        """Queue a request in the lane `key`, and return the future of its answer.
-
-        `decode` runs on the writer's thread, so that pages never wait behind a burst of reports.
-        """
-        done: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        with self._changed:
-            lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
-            lane.requests.append(_Request(key, decode, size, time.monotonic(), done))
-            lane.size += size
-            self.queued_bytes += size
-            self._changed.notify()
-        return done
+            self._limited_worlds |= dict.fromkeys(sender.worlds, time.time())
+            retry_after = self._lanes.retry_after(key, now)
+        early_by = min(max(0, sender.retry_at - now), lanes.RETRY_AFTER)
+        sender.retry_at = now + early_by + retry_after
+        self._senders.learn([process], sender)
+        raise RateLimited(retry_after, early_by)
 
     def _run(self) -> None:
         while batch := self._next_batch():
-            began = time.monotonic()
-            outcomes = self._store(batch)
+            began, requests = time.monotonic(), [request for _, request in batch]
+            outcomes = self._store(requests)
             by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Request, Reply | Exception]]] = {}
-            for request, outcome in zip(batch, outcomes, strict=True):
+            for request, outcome in zip(requests, outcomes, strict=True):
                 by_loop.setdefault(request.done.get_loop(), []).append((request, outcome))
             for loop, answered in by_loop.items():
                 with suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(_answer, answered)
             # Each world's diagnosis waits for a commit. Give back the time that a flood took.
-            flood_seconds = (time.monotonic() - began) * _largest_share(batch)
-            if rest := self._lag.give_way(flood_seconds, _LONGEST_REST):
+            share = _largest_share([waiting for waiting, _ in batch])
+            if rest := self._lag.give_way((time.monotonic() - began) * share, _LONGEST_REST):
                 time.sleep(rest)
             is_slowed = all(isinstance(each, Reply) and each.interval > 1 for each in outcomes)
             if is_slowed and self.queued_bytes < _WORTHWHILE_BYTES:
                 time.sleep(max(0, began + _GATHERING_SECONDS - time.monotonic()))
 
-    def _next_batch(self) -> list[_Request]:
-        """Wait for requests, and take some from each lane in turn. An empty batch means stop."""
+    def _next_batch(self) -> list[tuple[lanes.Waiting, _Request]]:
+        """Wait for requests, and take some. An empty batch means stop."""
         with self._changed:
             self._changed.wait_for(lambda: self._lanes or self._stopping)
-            batch, size = [], 0
-            while self._lanes and size < _BYTES_PER_COMMIT:
-                lane = self._lanes.pop(key := next(iter(self._lanes)))
-                batch.append(lane.requests.popleft())
-                size += batch[-1].size
-                lane.size -= batch[-1].size
-                if lane.requests:
-                    self._lanes[key] = lane
-            self.queued_bytes -= size
-            return batch
+            return self._lanes.take(_BYTES_PER_COMMIT)
 
     def _store(self, batch: list[_Request]) -> list[Reply | Exception]:
         """Decode and commit a batch, and return each request's answer or error."""
-        decoded: list[list[Arrival] | Exception] = []
-        for request in batch:
-            try:
-                decoded.append(request.decode())
-            except Exception as error:
-                decoded.append(error.with_traceback(None))  # Its frames hold the body.
+        decoded = [_decoded(request) for request in batch]
         readable = [each for each in decoded if isinstance(each, list)]
         self._committing_since = time.monotonic()
         answers = iter(self._commit(readable) if readable else ())
@@ -220,32 +178,32 @@ class Writer:
             return [outcome for request in batch for outcome in self._commit([request])]
         with self._changed:
             self._limited_worlds = dict(self._limited_worlds.items() - limited.items())
-        if len(self._worlds_of) > _MAX_SENDERS:
-            self._worlds_of, self._learning_until = {}, time.monotonic() + _LEARNING_SECONDS
         answers: list[Reply | Exception] = []
         end = 0
         for request in batch:
             first, end = end, end + len(request)
-            receipts = stored.receipts[first:end]
-            intervals = {
-                each.world_id: each.interval for each in stored.controls[first:end] if each
-            }
-            if its_worlds := tuple(intervals):
-                self._worlds_of |= dict.fromkeys([each.process for each in receipts], its_worlds)
-            # Take the shortest, or a small world that shares a host with a large one seems silent.
-            interval = min(intervals.values(), default=1.0)
-            states = (each.report.state for each in request)
-            in_a_stop = self._pacer.stop_interval(min(its_worlds, default=0), interval, states)
-            details = cadence.details_interval(interval)
-            answers.append(Reply(interval, receipts, None, details, in_a_stop))
+            its = reports.Stored(stored.receipts[first:end], stored.controls[first:end])
+            answers.append(self._reply(request, its))
         self.stored += end
         return answers
+
+    def _reply(self, request: list[Arrival], stored: reports.Stored) -> Reply:
+        """Return the answer to a stored request, and remember its sender."""
+        intervals = {each.world_id: each.interval for each in stored.controls if each}
+        # Take the shortest, or a small world that shares a host with a large one seems silent.
+        interval = min(intervals.values(), default=1.0)
+        has_a_suspect = any(map(_IS_SUSPECT, request))
+        in_a_stop = self._pacer.stop_interval(min(intervals, default=0), interval, has_a_suspect)
+        if intervals:
+            sender = Sender(tuple(intervals), is_hurried=has_a_suspect and in_a_stop == 1)
+            self._senders.learn(map(_PROCESS, request), sender)
+        return Reply(interval, stored.receipts, None, cadence.details_interval(interval), in_a_stop)
 
     def _write(self, arrivals: list[Arrival], limited: dict[int, float]) -> reports.Stored:
         """Store reports and the times of 429s, if possible with only their own jobs locked."""
         # SQLite locks them all in any case, and a newcomer's 429 may concern any job.
         if not (self._database.is_sqlite or NEWCOMERS in limited):
-            scope = Scope(worlds=limited, processes=[each.report.process for each in arrivals])
+            scope = Scope(worlds=limited, processes=[each.process for each in arrivals])
             with suppress(NeedsAllLocked), self._database.writing(scope) as connection:
                 worlds.mark_rate_limited(connection, limited)
                 return reports.store(connection, arrivals, all_locked=False)
@@ -257,11 +215,22 @@ class Writer:
             return stored
 
 
-def _largest_share(batch: list[_Request]) -> float:
-    """Return the fraction of a batch's bytes that came from its busiest lane."""
+def _decoded(request: _Request) -> list[Arrival] | Exception:
+    """Return a request's reports, or why it has none."""
+    try:
+        arrivals = request.decode()
+    except Exception as error:
+        return error.with_traceback(None)  # Its frames hold the body.
+    for arrival in arrivals if request.follows_an_announcement else ():
+        arrival.is_amiss |= arrival.is_suspect  # Only an unusual stop is announced.
+    return arrivals
+
+
+def _largest_share(batch: list[lanes.Waiting]) -> float:
+    """Return the fraction of a batch's bytes that came from its busiest world."""
     sizes: Counter[int] = Counter()
-    for request in batch:
-        sizes[request.lane] += request.size
+    for waiting in batch:
+        sizes[waiting.key.world] += waiting.size
     return max(sizes.values()) / max(1, sizes.total())
 
 

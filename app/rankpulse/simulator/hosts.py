@@ -96,10 +96,11 @@ class Host:
         # A witness reports a death at once.
         has_a_death = job.scenario.fault in ("crash", "oom") and job.scenario.culprit in numbers
         self._death_is_due = has_a_death
-        is_in_code = (
-            job.scenario.fault in ("stall", "checkpoint") and job.scenario.culprit in numbers
-        )
-        self._suspect = list(self.ranks)[job.scenario.culprit - first_rank] if is_in_code else None
+        stopped = [
+            p for p, number in zip(self.ranks, numbers, strict=True) if number in job.stopped
+        ]
+        is_in_code = job.scenario.fault in ("stall", "checkpoint")
+        self._suspect = stopped[0] if stopped and is_in_code else None
 
     @property
     def due(self) -> float:

@@ -49,7 +49,8 @@ class SimulatedJob:
         layout, culprit = scenario.layout, scenario.culprit
         self._groups = [layout.groups(rank) for rank in range(layout.size)]
         self._programs = [layout.step(rank) for rank in range(layout.size)]
-        self.stopped = {culprit}  # The ranks that the fault itself holds up.
+        # The ranks that the fault itself holds up.
+        self.stopped = set(range(layout.size)) if scenario.everywhere else {culprit}
         if scenario.fault == "lost":
             host = culprit - culprit % GPUS_PER_HOST
             self.stopped = set(range(host, min(host + GPUS_PER_HOST, layout.size)))

@@ -21,3 +21,4 @@ class Scenario:
     position: int = 0  # Before which of its step's calls the culprit stops.
     step_seconds: float = 1.0  # The length of a healthy step.
     head_start: float = 0  # Seconds for which it has already run when it is first played.
+    everywhere: bool = False  # Every rank does as the culprit does, as in a sharded checkpoint.

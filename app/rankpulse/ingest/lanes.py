@@ -1,0 +1,96 @@
+"""The queues in which requests wait for the writer, and who is let into them.
+
+Each world has its own queue, called a lane, and a batch takes a request from each lane in turn. A
+job that floods the server then holds up only itself. A world has a second lane for the few requests
+on which a verdict depends: those with a death, and those of hosts that were hurried because they
+have a suspect. They get through even while the world's other requests are refused.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+# The bytes of requests that may wait in one lane, and in all lanes together.
+MAX_LANE_BYTES, MAX_QUEUED_BYTES = 16 << 20, 48 << 20
+# How long a request may wait. It is well within the 5 s after which an agent gives up on it.
+MAX_WAIT_SECONDS = 2.0
+# The seconds that a 429 tells its sender to wait. With the most, and an agent's jitter, it is still
+# back within `RETURN_SECONDS`, before which it cannot be taken for silent.
+RETRY_AFTER, LONGEST_RETRY_AFTER = 2, 10
+# Retries of one lane are spread out to this many a second, or refusing them would fill the core.
+_RETRIES_A_SECOND = 200
+
+
+class Key(NamedTuple):
+    """Names a lane."""
+
+    world: int
+    is_urgent: bool = False
+
+
+class Waiting(NamedTuple):
+    """What a lane knows of a request."""
+
+    key: Key
+    size: int
+    queued_at: float  # On the monotonic clock.
+
+
+class _Lane(Generic[T]):
+    def __init__(self) -> None:
+        self.requests: deque[tuple[Waiting, T]] = deque()
+        self.size = 0
+        self.retries_until = 0.0  # When the last sender that it refused is to come back.
+
+
+class Lanes(Generic[T]):
+    """The lanes that hold any request. The caller keeps threads apart."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[Key, _Lane[T]] = {}
+        self.size = 0  # The bytes in all of them.
+
+    def __bool__(self) -> bool:
+        return bool(self._lanes)
+
+    def has_room(self, key: Key, size: int, now: float) -> bool:
+        """Whether a request of `size` bytes may join a lane.
+
+        An empty lane has room up to twice the limit for all, so that floods do not shut it out.
+        """
+        if (lane := self._lanes.get(key)) is None:
+            return self.size <= 2 * MAX_QUEUED_BYTES
+        fits = lane.size + size <= MAX_LANE_BYTES and self.size + size <= MAX_QUEUED_BYTES
+        return fits and now - lane.requests[0][0].queued_at <= MAX_WAIT_SECONDS
+
+    def retry_after(self, key: Key, now: float) -> int:
+        """Return the seconds that one more sender must wait, whom a lane has refused."""
+        if (lane := self._lanes.get(key)) is None:
+            return RETRY_AFTER
+        seconds = lane.retries_until + 1 / _RETRIES_A_SECOND - now
+        seconds = min(max(RETRY_AFTER, seconds), LONGEST_RETRY_AFTER)
+        lane.retries_until = now + seconds
+        return math.floor(seconds)
+
+    def add(self, waiting: Waiting, request: T) -> None:
+        lane = self._lanes.get(waiting.key) or self._lanes.setdefault(waiting.key, _Lane())
+        lane.requests.append((waiting, request))
+        lane.size += waiting.size
+        self.size += waiting.size
+
+    def take(self, enough: int) -> list[tuple[Waiting, T]]:
+        """Remove and return a request from each lane in turn, until they have `enough` bytes."""
+        batch, size = [], 0
+        while self._lanes and size < enough:
+            lane = self._lanes.pop(key := next(iter(self._lanes)))
+            batch.append(lane.requests.popleft())
+            size += batch[-1][0].size
+            lane.size -= batch[-1][0].size
+            if lane.requests:
+                self._lanes[key] = lane
+        self.size -= size
+        return batch

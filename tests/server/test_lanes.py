@@ -1,0 +1,146 @@
+"""Which requests get through to a writer that has fallen behind, and what the others are told."""
+
+import asyncio
+import threading
+import time
+from contextlib import contextmanager
+
+import msgspec
+import pytest
+
+from rankpulse.agent.transport.uplink import MAX_BACKOFF
+from rankpulse.diagnosis.snapshot import RETURN_SECONDS
+from rankpulse.ingest import arrivals, lanes, senders, writer
+from rankpulse.ingest.listening import Listening
+from rankpulse.report.schema import Batch
+from rankpulse.store.world import worlds
+from rankpulse.threads import DiagnosisLag
+from tests.support.reports import report
+
+
+@pytest.fixture
+def listening():
+    return Listening(since=0)
+
+
+@pytest.fixture
+def ingest(database, listening, monkeypatch):
+    monkeypatch.setattr(senders, "_LEARNING_SECONDS", 0)
+    started = writer.Writer(database, listening, DiagnosisLag(round_ended_at=float("inf")))
+    started.start()
+    yield started
+    started.stop()
+
+
+def send(ingest, *reports):
+    async def submit():
+        found = arrivals.of(msgspec.convert({"reports": reports}, Batch), time.time(), 0)
+        return await ingest.submit(reports[0]["process"], lambda: found, 0)
+
+    return asyncio.run(submit())
+
+
+def alone(run, size=1, rank=0, clock=1, state=None):
+    world = {"size": size, "rendezvous": run}
+    return report(rank, clock, run, state, world=world, identity={"groups": []})
+
+
+def offer(ingest, process, size=1, decode=list, **about):
+    """Queue a request, and return its refusal, or None."""
+
+    async def submit():
+        ingest.submit(process, decode, size, **about)
+
+    try:
+        return asyncio.run(submit())
+    except writer.RateLimited as refusal:
+        return refusal
+
+
+@contextmanager
+def lane_full(ingest, process):
+    """Hold the writer up, and fill the lane of a process."""
+    began, may_end = threading.Event(), threading.Event()
+    offer(ingest, "", decode=lambda: [began.set(), may_end.wait()][:0])
+    began.wait()
+    try:
+        assert offer(ingest, process, lanes.MAX_LANE_BYTES) is None
+        yield
+    finally:
+        may_end.set()
+
+
+def test_a_host_with_two_worlds_keeps_the_shorter_interval(database, ingest):
+    send(ingest, alone("a"), alone("b"))
+    with database.writing() as connection:
+        connection.exec_driver_sql("UPDATE worlds SET report_interval = 2 * id")
+
+    assert send(ingest, alone("a"), alone("b")).interval == 2
+
+
+@pytest.mark.parametrize(("sender", "excused"), [("b-0", [1, 2]), ("stranger", [4])])
+def test_a_429_excuses_only_those_that_it_may_have_silenced(
+    database, ingest, listening, sender, excused
+):
+    send(ingest, alone("a"), alone("b"))
+    send(ingest, alone("whole"), alone("forming", size=2))
+
+    with lane_full(ingest, sender):
+        assert offer(ingest, sender)
+    send(ingest, alone("whole"))
+
+    with database.reading() as connection:
+        rows = [worlds.get(connection, each.id) for each in worlds.watched(connection)]
+    assert [row.id for row in rows if row.refused_at] == excused
+    assert listening.since == 0
+
+
+def test_only_a_sender_that_ignores_retry_after_waits_for_its_next_429(ingest):
+    with lane_full(ingest, "new"):
+        first, second, third, other = (
+            offer(ingest, sender).early_by for sender in ("rude", "rude", "rude", "polite")
+        )
+
+    assert first == other == 0 < second <= third <= lanes.RETRY_AFTER
+
+
+def test_what_a_verdict_needs_gets_past_a_full_lane(database, ingest):
+    for rank in range(4):
+        send(ingest, alone("a", 4, rank))
+    with database.writing() as connection:
+        connection.exec_driver_sql("UPDATE worlds SET report_interval = 30")
+    send(ingest, alone("a", 4, 1, 2, {"still": 3, "thread_in": "other"}))
+    send(ingest, alone("a", 4, 3, 2, {"still": 3, "thread_in": "device"}))
+    assert ingest.may_hurry("a-2")
+
+    with lane_full(ingest, "a-0"):
+        admitted = [offer(ingest, f"a-{rank}") is None for rank in range(4)]
+        assert offer(ingest, "a-0", has_a_death=True) is None
+
+    assert admitted == [False, True, True, False]
+
+
+@pytest.mark.parametrize("is_announced", [True, False])
+def test_an_announced_stop_is_checked_first_though_steps_are_long(database, ingest, is_announced):
+    send(ingest, alone("a"))
+    if is_announced:
+        ingest.may_hurry("a-0")
+
+    send(ingest, alone("a", clock=2, state={"still": 3, "step_time": 60}))
+
+    with database.reading() as connection:
+        assert bool(worlds.watched(connection)[0].amiss_at) == is_announced
+
+
+def test_the_more_are_refused_the_longer_they_wait_but_never_until_they_seem_silent():
+    queues, crowded, other = lanes.Lanes(), lanes.Key(1), lanes.Key(2)
+    for key in (crowded, other):
+        queues.add(lanes.Waiting(key, 1, 0), None)
+
+    waits = [queues.retry_after(crowded, now=100) for _ in range(12_500)]
+
+    assert waits == sorted(waits)
+    assert waits[0] == queues.retry_after(other, now=100) == lanes.RETRY_AFTER
+    assert waits.count(5) == pytest.approx(200, abs=1)
+    assert 5 < waits[-1] < RETURN_SECONDS - MAX_BACKOFF / 2
+    assert queues.retry_after(crowded, now=120) == lanes.RETRY_AFTER
