@@ -33,6 +33,16 @@ for step in range(10**6):
     rankpulse.step(step, loss=1.0)
     time.sleep(0.05)
 """
+# It takes 4 s of further steps, in which it need not report, and then stops itself.
+FREEZES = """
+import signal
+left = 80
+while left:
+    left -= os.path.exists("stop")
+    rankpulse.step(loss=1.0)
+    time.sleep(0.05)
+os.kill(os.getpid(), signal.SIGSTOP)
+"""
 
 
 def with_checks(first):
@@ -121,38 +131,66 @@ def test_a_rank_that_hangs_up_late_in_a_long_interval_is_watched_until_it_dies(w
     assert seen.check(1)
 
 
-def test_a_rank_is_not_frozen_for_keeping_to_an_interval_that_has_shrunk(watched, monkeypatch):
-    _, seen = watched
+def test_a_rank_is_frozen_soon_after_its_last_sign_of_life_however_seldom_it_reports(
+    watched, monkeypatch
+):
+    rank, seen = watched
     freezes = []
     monkeypatch.setattr(seen, "_report_freeze", lambda: freezes.append(True))
-    seen.take(Receipt("", 5, [], None, 11))
 
-    seen.check(45)
+    for _ in range(20):
+        seen.check(2)
+        rank.sendall(b"A0.10\n")
+        seen.receive()
     assert not freezes
-    seen.check(2)
+    seen.check(3)
     assert freezes
+
+
+def slow_down(server, proxy):
+    """Wait until the only rank has been told to report every 30 s."""
+    wait_for(
+        lambda: server.jobs() and server.get("jobs/1/view")["world"]["report_interval"] == 30,
+        "30 s",
+    )
+    known = len(proxy.bodies)
+    wait_for(lambda: len(proxy.bodies) > known, "a report whose reply slows it")
+
+
+def states_sent(proxy):
+    return [brief["state"] for body in list(proxy.bodies) for brief in body.get("briefs", ())]
 
 
 def test_a_real_stop_in_a_slowed_world_is_announced_and_then_reported_often(processes, start_rank):
     server = Server(processes, "--report-rate=1")
     with recording(server) as proxy:
         start_rank(proxy.url, STEPS, size=30)
-        wait_for(
-            lambda: server.jobs() and server.get("jobs/1/view")["world"]["report_interval"] == 30,
-            "30 s",
-        )
-        known = len(proxy.bodies)
-        wait_for(lambda: len(proxy.bodies) > known, "a report whose reply slows it")
+        slow_down(server, proxy)
         (processes.folder / "stop").touch()
 
         def stills():
-            briefs = [brief for body in list(proxy.bodies) for brief in body.get("briefs", ())]
-            return [brief["state"]["still"] for brief in briefs if brief["state"]["still"] >= 1]
+            return [state["still"] for state in states_sent(proxy) if state["still"] >= 1]
 
         wait_for(lambda: len(stills()) >= 3, stills)
 
     assert stills()[2] < 30
     assert any(body.keys() == {"process"} for body in proxy.bodies)
+
+
+def test_so_is_a_real_freeze_but_not_the_steps_before_it(processes, start_rank):
+    server = Server(processes, "--report-rate=1")
+    with recording(server) as proxy:
+        start_rank(proxy.url, FREEZES, size=30)
+        slow_down(server, proxy)
+        (processes.folder / "stop").touch()
+
+        def freezes():
+            return [state["frozen"] for state in states_sent(proxy) if state.get("frozen")]
+
+        wait_for(lambda: len(freezes()) >= 3, freezes)
+
+    assert {each["why"] for each in freezes()} == {"stopped"}
+    assert freezes()[2]["seconds"] < 30
 
 
 def test_a_witness_falls_back_when_its_server_turns_out_older(processes, server, start_rank):

@@ -5,7 +5,7 @@ from statistics import fmean, pstdev
 import pytest
 
 from rankpulse.agent.collectives.wait_share import StepOffset, WaitShare
-from rankpulse.agent.transport.schedule import LONGEST_GAP, Schedule
+from rankpulse.agent.transport.schedule import Schedule
 
 
 def test_a_hosts_ranks_share_turns_whenever_they_started():
@@ -27,7 +27,7 @@ def test_a_new_interval_brings_no_burst_and_no_long_silence(before, after):
         schedule.take_turn(last := schedule.due)
         schedule.follow(after)
         for _ in range(3):
-            assert after / 2 <= schedule.due - last <= LONGEST_GAP * after
+            assert after / 2 <= schedule.due - last <= 1.5 * after
             schedule.take_turn(last := schedule.due)
             seconds[int(last)] += 1
 

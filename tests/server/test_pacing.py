@@ -6,7 +6,7 @@ import time
 import msgspec
 import pytest
 
-from rankpulse.monitor.pacing import Drawings, check_pause, drawing_pause, fair_share, next_interval
+from rankpulse.monitor.pacing import Drawings, check_pause, fair_share, next_interval
 from rankpulse.store import replicas
 from rankpulse.store.world import worlds
 from rankpulse.threads import DiagnosisLag
@@ -59,31 +59,34 @@ def test_checks_hurry_only_while_a_verdict_is_to_come(cost, interval, calm, unex
     )
 
 
-@pytest.mark.parametrize(
-    ("cost", "interval", "is_late", "seconds"),
-    [(0.001, 1, False, 0.9), (0.001, 1, True, 8), (0.6, 4, False, 8), (0.001, 30, False, 8)],
-)
-def test_drawing_gives_way_but_a_view_never_grows_stale(cost, interval, is_late, seconds):
-    assert drawing_pause(cost, interval, LATE if is_late else ON_TIME) == seconds
+def first_drawing(cost, interval, next_check_in=0, lag=ON_TIME, unexplained=False, trouble=False):
+    """Return the first whole second after a drawing at which the next is due."""
+
+    def is_due(age):
+        drawings = Drawings(lag)
+        drawings.note(time.monotonic() - age, cost)
+        return drawings.is_due(next_check_in, interval, unexplained, trouble)
+
+    return next(filter(is_due, range(100)))
 
 
 @pytest.mark.parametrize(
-    ("age", "next_check_in", "is_unexplained", "is_due"),
+    ("about", "seconds"),
     [
-        (5, 2, False, False),
-        (7, 12, False, True),
-        (9, 2, False, True),
-        (9, 2, True, False),
-        (17, 2, True, True),
+        ({"cost": 0.001, "interval": 1}, 1),
+        ({"cost": 0.001, "interval": 30}, 8),
+        ({"cost": 0.001, "interval": 1, "lag": LATE}, 8),
+        ({"cost": 0.6, "interval": 7}, 12),
+        ({"cost": 0.6, "interval": 7, "trouble": True}, 8),
+        ({"cost": 3, "interval": 30, "trouble": True}, 12),
+        # These would be stale by the next check.
+        ({"cost": 0.6, "interval": 7, "next_check_in": 12}, 6),
+        ({"cost": 0.6, "interval": 7, "next_check_in": 2, "unexplained": True}, 16),
+        ({"cost": 5, "interval": 30, "next_check_in": 30}, 57),
     ],
 )
-def test_a_costly_drawing_waits_for_a_verdict_but_not_until_it_is_stale(
-    age, next_check_in, is_unexplained, is_due
-):
-    drawings = Drawings()
-    drawings.note(time.monotonic() - age, 0.6, 7, ON_TIME)
-
-    assert drawings.is_due(next_check_in, 7, is_unexplained) == is_due
+def test_drawing_gives_way_but_a_view_never_grows_stale(about, seconds):
+    assert first_drawing(**about) == seconds
 
 
 def slowed(database, size=2):

@@ -30,7 +30,9 @@ _LONGEST_URGENT_PAUSE, _LONGEST_PAUSE = 2.0, 4.0
 _LARGEST_SHARE = 1 / 2  # Of a core, that one world's checks may take, apart from drawing.
 # A request costs as much as this many reports. A smaller world is tiny, and counts as this large.
 _FEWEST_RANKS = 4
-_OLDEST_VIEW = 8.0  # The seconds after which a view is drawn again.
+# The seconds after which a view is drawn again, unless that is costly: a healthy world's drawings
+# take the first share of a core, and any world's at most the second.
+_OLDEST_VIEW, _CALM_DRAWING_SHARE, _DRAWING_SHARE = 8.0, 1 / 20, 1 / 4
 _STALE_MARGIN = 3.0  # Seconds for a check and its drawing.
 _COSTLY_DRAWING = 0.05  # CPU seconds. A cheaper one delays no verdict.
 
@@ -103,28 +105,30 @@ def budget_pause(cost: float, cost_before: float) -> float:
     return min(cost, cost_before) / _LARGEST_SHARE
 
 
-def drawing_pause(cost: float, interval: float, lag: DiagnosisLag) -> float:
-    """Return the seconds between drawings of a world whose verdict has not changed."""
-    usual = min(max(0.9 * interval, 20 * cost), _OLDEST_VIEW)
-    return max(usual, 4 * cost, lag.give_way(math.inf, _OLDEST_VIEW))
-
-
 class Drawings:
     """When one world's view is drawn again, though its verdict has not changed."""
 
-    def __init__(self) -> None:
-        self._drawn_at, self._cost, self._pause = -math.inf, 0.0, 0.0
+    def __init__(self, lag: DiagnosisLag) -> None:
+        self._lag, self._drawn_at, self._cost = lag, -math.inf, 0.0
 
-    def note(self, began: float, cost: float, interval: float, lag: DiagnosisLag) -> None:
+    def note(self, began: float, cost: float) -> None:
         """Record a drawing that `began` at this monotonic time."""
-        self._drawn_at, self._cost, self._pause = began, cost, drawing_pause(cost, interval, lag)
+        self._drawn_at, self._cost = began, cost
 
-    def is_due(self, next_check_in: float, interval: float, is_unexplained: bool) -> bool:
+    def is_due(
+        self, next_check_in: float, interval: float, is_unexplained: bool, is_in_trouble: bool
+    ) -> bool:
         """Whether to draw now. A costly drawing would delay a verdict that is to come."""
         age = time.monotonic() - self._drawn_at
-        if age + next_check_in + _STALE_MARGIN > stale_after(interval) and age >= 4 * self._cost:
+        if age < self._cost / _DRAWING_SHARE:
+            return False
+        if age + next_check_in + _STALE_MARGIN > stale_after(interval):
             return True  # By the next check, pages would call the view stale.
-        return age >= self._pause and not (is_unexplained and self._cost > _COSTLY_DRAWING)
+        if is_unexplained and self._cost > _COSTLY_DRAWING:
+            return False
+        calm = max(min(0.9 * interval, _OLDEST_VIEW), self._cost / _CALM_DRAWING_SHARE)
+        pause = min(calm, _OLDEST_VIEW) if is_in_trouble else calm
+        return age >= max(pause, self._lag.give_way(math.inf, _OLDEST_VIEW))
 
 
 def allowing_for(settings: Settings, interval: float) -> Settings:

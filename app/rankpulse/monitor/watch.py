@@ -72,7 +72,7 @@ class Watch:
         # When its report interval last changed. A 429 just before the first check must count.
         self._paced_at = time.time() - 10
         self._drawn_outcome: object = None  # The state and failure that the stored view shows.
-        self._drawings = pacing.Drawings()
+        self._drawings = pacing.Drawings(self._context.lag)
         self._read_at = 0.0  # When the next reading of its memory and GPUs is due.
         self._view: view.View | None = None
         self._drawn_groups: int | None = None  # The revision of the groups that it shows.
@@ -147,11 +147,13 @@ class Watch:
         self.cost = time.thread_time() - spent
         # The view is drawn after the commit, so that drawing never delays a verdict.
         outcome = found.state, failure and (failure.kind, failure.culprits)
-        is_due = self._drawings.is_due(self.check_pause(interval), interval, self.is_unexplained)
+        is_due = self._drawings.is_due(
+            self.check_pause(interval), interval, self.is_unexplained, self.is_in_trouble
+        )
         if settled or outcome != self._drawn_outcome or is_due:
             began, spent = time.monotonic(), time.thread_time()
             self._draw(row, found, failure, now)
-            self._drawings.note(began, time.thread_time() - spent, interval, context.lag)
+            self._drawings.note(began, time.thread_time() - spent)
             self._drawn_outcome = outcome
 
     def check_pause(self, interval: float, is_amiss: bool = False) -> float:

@@ -80,9 +80,12 @@ def facts(identity: Identity) -> dict[str, str]:
 def differences(world: World) -> list[Difference]:
     """Return each version or setting on which ranks differ, with up to four rarest values."""
     setups: dict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
-    for rank in world.ranks.values():
+    known: dict[tuple[int, int], list[int]] = {}  # The same by `id`. Most ranks share their dicts.
+    for number, rank in world.ranks.items():
         if rank.state.stage != "starting":  # It may not have imported torch yet.
-            setups[tuple(facts(rank.identity).items())].append(rank.number)
+            if (key := (id(rank.identity.versions), id(rank.identity.settings))) not in known:
+                known[key] = setups[tuple(facts(rank.identity).items())]
+            known[key].append(number)
     found = []
     for name in sorted({name for setup in setups for name, _ in setup} - _EXPECTED_TO_DIFFER):
         holders: dict[str, list[int]] = defaultdict(list)

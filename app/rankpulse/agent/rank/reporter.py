@@ -27,7 +27,7 @@ from rankpulse.agent.transport.outcomes import (
     Undelivered,
     WitnessLost,
 )
-from rankpulse.agent.transport.schedule import Schedule
+from rankpulse.agent.transport.schedule import LIFE_SPACING, Schedule
 from rankpulse.common import descriptors
 from rankpulse.report.limits import STILL_AFTER
 
@@ -53,6 +53,7 @@ class Reporter:
         self._schedule = Schedule(builder.identity["host"])
         self._asked = False  # Whether the server wants the Flight Recorder's entries.
         self._was_still = False
+        self._life_due = math.inf  # When the witness must hear from it, though no report is due.
 
     def run(self) -> None:
         """Report until the rank ends."""
@@ -91,7 +92,12 @@ class Reporter:
                 with guard.harmless(), descriptors.at_work:
                     self._tick(urgent=woken)
                 ticked_at, tick_at = woke_at, self._next_tick(woke_at)
-            events.sleep(max(0.001, min(pacing.due, tick_at, look_at) - time.monotonic()))
+            if woke_at >= self._life_due:
+                self._life_due = woke_at + LIFE_SPACING
+                with guard.harmless(), descriptors.at_work:
+                    self._channel.show_life(sampler.now - sampler.moved_at)
+            wake_at = min(pacing.due, tick_at, look_at, self._life_due)
+            events.sleep(max(0.001, wake_at - time.monotonic()))
 
     def _sample_step(self, pacing: Pacing, now: float) -> None:
         steps, late = self._events.steps, now - pacing.due
@@ -132,6 +138,11 @@ class Reporter:
 
     def _send(self, last: bool = False) -> None:
         self._channel.send(self._builder.build(self._channel.witnessed), last=last)
+        self._plan_sign_of_life()
+
+    def _plan_sign_of_life(self, within: float = LIFE_SPACING) -> None:
+        is_needed = self._channel.witnessed and self._schedule.interval > LIFE_SPACING
+        self._life_due = time.monotonic() + within if is_needed else math.inf
 
     def _take(self, outcome: Outcome) -> None:
         """Act on what became of a report."""
@@ -147,6 +158,7 @@ class Reporter:
                 self._warn(outcome.error, kind="rejected")
             self._builder.outbox.take_receipt(outcome)
             self._schedule.follow(outcome.interval, outcome.stop_interval)
+            self._plan_sign_of_life(within=0)
             self._events.steps.finiteness.report_interval = outcome.interval
             self._asked = "operations" in outcome.wants
             self._builder.stacks_wanted |= "stacks" in outcome.wants

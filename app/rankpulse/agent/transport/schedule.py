@@ -17,7 +17,8 @@ import zlib
 
 from rankpulse.report.limits import ANNOUNCE_WITHIN, STILL_AFTER
 
-LONGEST_GAP = 1.5  # The longest time between two scheduled reports, in intervals.
+# If its reports are further apart, a rank shows its witness every so many seconds that it lives.
+LIFE_SPACING = 1.0
 _UNUSUAL = 1.5  # A stop is unusual once it is this many times as long as any recent one.
 # A stop counts as recent for this many seconds and five intervals, if it is among the latest.
 _RECENT_SECONDS, _RECENT_STOPS = 60.0, 32

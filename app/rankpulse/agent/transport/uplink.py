@@ -101,6 +101,13 @@ class Uplink:
         with self._posting:
             return self._connection.request("POST", path, body)
 
+    def end_backoff(self) -> None:
+        """Send the reports that wait after a failure now."""
+        with self._changed:
+            if self._failures:
+                self._due = time.monotonic()
+                self._changed.notify()
+
     def close(self) -> None:
         """Stop the thread after any POST under way. Reports that still wait are not sent."""
         with self._changed:

@@ -2,10 +2,10 @@
 
 They talk over an abstract Unix socket, whose name depends on the user, the pid namespace, the
 server and the job. Each message from the rank is a line: `F` and JSON to describe the files sent
-with it, `S` and the values to hide in its output, `R` and a report, `L` and the last report, `U` at
-an unusual stop, `W` as a standby withdraws, or `X` as the interpreter ends. The witness first sends
-its pid. It then answers each report with an empty line as a sign of life, and passes on each
-outcome as JSON.
+with it, `S` and the values to hide in its output, `R` and a report, `L` and the last report, `A`
+and its seconds without progress as a sign of life, `U` at an unusual stop, `W` as a standby
+withdraws, or `X` as the interpreter ends. The witness first sends its pid. It then answers each
+report with an empty line as a sign of life, and passes on each outcome as JSON.
 """
 
 from __future__ import annotations
@@ -97,6 +97,10 @@ class WitnessLink:
         self._check_is_ours()
         self._socket.sendall(b"W0\n", socket.MSG_NOSIGNAL)
 
+    def show_life(self, still: float) -> None:
+        self._check_is_ours()
+        self._socket.sendall(b"A%.2f\n" % still, socket.MSG_NOSIGNAL)
+
     def announce_stop(self) -> None:
         self._check_is_ours()
         self._socket.sendall(b"U0\n", socket.MSG_NOSIGNAL)
@@ -154,7 +158,7 @@ def _address(server: str, launch: str) -> str:
     step = [os.environ.get(name, "") for name in _STEP_VARIABLES]
     job = step if any(step[1:]) else launch
     namespace, token = os.stat("/proc/self/ns/pid").st_ino, os.environ.get("RANKPULSE_TOKEN")
-    return f"\0rankpulse-3-{digest(repr((os.geteuid(), namespace, server, token, job)))}"
+    return f"\0rankpulse-4-{digest(repr((os.geteuid(), namespace, server, token, job)))}"
 
 
 def _connect(address: str) -> socket.socket:

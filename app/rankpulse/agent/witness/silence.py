@@ -1,4 +1,4 @@
-"""Watches a rank from outside while it sends no reports: why it cannot, and whether it works."""
+"""Watches a rank from outside while it is not heard: why that is, and whether it works."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _SPACING = 1.0  # Seconds between readings of the counters.
 
 
 class Silence:
-    """One spell without reports. All times are seconds since it began."""
+    """One spell with no report and no sign of life. All times are seconds since it began."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid

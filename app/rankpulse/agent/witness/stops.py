@@ -36,4 +36,5 @@ class StopAnnouncer:
         with guard.harmless():
             reply = self._uplink.post("/api/v1/stops", json.dumps({"process": process}).encode())
             if seconds := reply.get("stop_interval"):
+                self._uplink.end_backoff()  # The server now lets this host's reports through.
                 self._on_hurry(Hurry(within_limits(seconds)))

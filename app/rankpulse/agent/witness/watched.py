@@ -16,7 +16,7 @@ from rankpulse.agent.stacks import phases
 from rankpulse.agent.transport.briefs import MEMORY_HIGH
 from rankpulse.agent.transport.outbox import encode
 from rankpulse.agent.transport.outcomes import Hurry, Receipt, Undelivered
-from rankpulse.agent.transport.schedule import LONGEST_GAP
+from rankpulse.agent.transport.schedule import Schedule
 from rankpulse.agent.transport.uplink import Uplink
 from rankpulse.agent.witness import last_moments
 from rankpulse.agent.witness.children import ChildStacks
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 
 # Seconds to hold a report so that others join its POST. A host's ranks report within this long.
 _LINGER = 0.2
-# Seconds by which a report must be overdue, so that a rank short of CPU is not called frozen.
-_FROZEN_AFTER = 1.0
+# A rank reports or shows life at most 1.5 s apart. A second more allows for a shortage of CPU.
+_FROZEN_AFTER = 2.5
 # How long to watch a rank that has closed its socket. One that is dying ends sooner than this, and
 # one that lives on reports to the server directly.
 _HUNG_UP_SECONDS = 30.0
@@ -73,9 +73,9 @@ class WatchedRank:
         self._silence = Silence(pid)
         self._children = ChildStacks(lambda stack: self._answer(stack._asdict()))
         self._reported_at = self._hung_up_at = 0.0
-        # The interval that the server has set, and the longest that the rank may still be keeping
-        # to. A rank that steps reads its receipts only when it next reports.
-        self._interval = self._kept_interval = 1.0
+        # To the server a freeze is a stop like any other, so it is reported on the same schedule.
+        self._schedule = Schedule("")
+        self._still: float | None = None  # As its last sign of life gave it, if that is newer.
         self._hung_up = self._dying = self._exiting = self._exit_withdrawn = False
         self._is_succeeded = False  # It was a standby, and its process now reports as a rank.
         self._send_lock = threading.Lock()
@@ -108,10 +108,11 @@ class WatchedRank:
         return not self._hung_up
 
     def take(self, outcome: Receipt | Undelivered | Hurry) -> None:
-        """Pass an outcome on to the rank, and note the report interval that a receipt sets."""
+        """Pass an outcome on to the rank, and note the pace that it sets."""
         if isinstance(outcome, Receipt):
-            self._interval = outcome.interval
-            self._kept_interval = max(self._kept_interval, outcome.interval)
+            self._schedule.follow(outcome.interval, outcome.stop_interval)
+        elif isinstance(outcome, Hurry):
+            self._schedule.hurry(outcome.every, time.monotonic())
         self._answer(outcome._asdict())
 
     def check(self, elapsed: float) -> bool:
@@ -139,10 +140,11 @@ class WatchedRank:
             self._report_stuck_exit()
         elif self._hung_up:
             return time.monotonic() < self._hung_up_at + _HUNG_UP_SECONDS
-        elif self._silence.seconds > LONGEST_GAP * self._kept_interval + _FROZEN_AFTER:
+        elif self._silence.seconds > _FROZEN_AFTER:
             self._silence.look(status.state)
             self._report_freeze()
         else:
+            self._schedule.take_turn(time.monotonic())  # The rank takes it itself.
             self._report_memory_rise()
         return True
 
@@ -165,6 +167,10 @@ class WatchedRank:
         if kind == b"X":
             self._exiting = True
             return
+        if kind == b"A":
+            self._still, self._silence = float(message), Silence(self._pid)
+            self._pyspy.forget()
+            return
         if kind == b"U":
             self._stops.announce(self.process)
             return
@@ -177,9 +183,10 @@ class WatchedRank:
             self.process = message["process"]
             self._evidence.hold(dict(zip(message["roles"], files, strict=False)), message["thread"])
             return
-        self._report, self._silence = message, Silence(self._pid)
-        self._kept_interval = self._interval
         self._identity = message.get("identity", self._identity)
+        if self._report is None:
+            self._schedule = Schedule(self._identity.get("host", ""))
+        self._report, self._silence, self._still = message, Silence(self._pid), None
         if self._dying:
             self._dying = False
             self._evidence.forget_fault()
@@ -243,29 +250,34 @@ class WatchedRank:
         if not self._report or (self._report["state"].get("exit") or {}).get("code") != 0:
             return
         self._exit_withdrawn |= silence.motionless >= _STUCK_IN_EXIT
-        if self._exit_withdrawn and time.monotonic() - self._reported_at >= self._interval:
+        if self._exit_withdrawn and time.monotonic() - self._reported_at >= self._schedule.interval:
             self._reported_at = time.monotonic()
             state: State = {"exit": None, "exiting": True, "stage": "left"}
             state |= {"still": round(silence.seconds, 2), "motionless": silence.motionless}
             self._report_for_rank(state, self._pyspy.latest() or [])
 
     def _report_freeze(self) -> None:
-        """Report that the rank is frozen, at most once in each report interval."""
-        why = self._silence.why
+        """Report or announce that the rank is frozen, if either is due."""
+        why, seconds = self._silence.why, round(self._silence.seconds, 2)
         if why is None or self._report is None or "exit" in self._report["state"]:
             return
         threads = self._pyspy.latest()
-        if time.monotonic() - self._reported_at >= self._interval:
-            self._reported_at = time.monotonic()
+        if self._schedule.take_turn(time.monotonic(), seconds):
             frozen: Freeze = {
                 "why": why,
-                "seconds": round(self._silence.seconds, 2),
+                "seconds": seconds,
                 "worked_ago": self._silence.worked_ago,
                 "stack_taken": bool(threads),
             }
             # A few calls keep the GIL while they wait for the GPU, so it may not be the culprit.
             thread_in = self._pyspy.thread_in if why == "gil" else None
-            self._report_for_rank({"frozen": frozen, "thread_in": thread_in}, threads)
+            state: State = {"frozen": frozen, "thread_in": thread_in}
+            if self._still is not None:
+                motionless = min(self._still, self._report["state"].get("motionless", 0))
+                state |= {"still": self._still, "motionless": motionless}
+            self._report_for_rank(state, threads)
+        if self._schedule.take_announcement():
+            self._stops.announce(self.process)
 
     def _report_death(self, wait_status: int | None) -> None:
         if self._report is None or self._dying or self._is_succeeded:

@@ -8,6 +8,7 @@ they have in common.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import repeat
@@ -58,6 +59,7 @@ class _Row(msgspec.Struct, array_like=True, gc=False):
 _rows = msgspec.json.Decoder(list[_Row]).decode
 _Columns = tuple[Iterable[Operation | None], Iterable[tuple[Operation, ...]]]  # Pending, recent.
 _NO_OPERATIONS: _Columns = repeat(None), repeat(())
+_USUALLY_ALIKE = "job", "world", "host", "versions", "settings", "groups", "thresholds", "links"
 
 
 class RankReader:
@@ -69,6 +71,7 @@ class RankReader:
         self._details: dict[int, Details] = {}
         self._stacks: dict[str, list[Thread]] = {}
         self._operations: dict[str | None, _Columns] = {}
+        self._last_identity: Identity | None = None
 
     def read(self, connection: Connection, which: str, since: int = -1) -> bool:
         """Read the ranks that meet an SQL condition, and have changed after the revision `since`.
@@ -82,7 +85,10 @@ class RankReader:
         self._load_parts(connection, rows)
         for row in rows:
             if row.details:
+                row.details.keys = tuple(map(sys.intern, row.details.keys))
                 self._details[row.number] = row.details
+            if row.identity:
+                self._share(row.identity)
             if row.positions is not None:
                 its = self._operations.get(row.operations, _NO_OPERATIONS)
                 _complete(row.state, row.positions, self._details[row.number], its)
@@ -91,6 +97,13 @@ class RankReader:
             identity = row.identity or ranks[row.number].identity
             ranks[row.number] = Rank(identity, row.state, row.seen_at, threads, row.stacks_at)
         return any(row.identity for row in rows)
+
+    def _share(self, identity: Identity) -> None:
+        """Have an identity use the parts of the one before where they are equal, to save memory."""
+        before, self._last_identity = self._last_identity, identity
+        for name in _USUALLY_ALIKE if before else ():
+            if (part := getattr(before, name)) == getattr(identity, name):
+                setattr(identity, name, part)
 
     def _load_parts(self, connection: Connection, rows: list[_Row]) -> None:
         if len(self._stacks) + len(self._operations) > 3 * len(self.ranks):  # Most are unused.
