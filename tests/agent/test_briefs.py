@@ -35,11 +35,10 @@ for step in range(10**6):
 """
 # It takes 4 s of further steps, in which it need not report, and then stops itself.
 FREEZES = """
-import signal
-left = 80
+step, left = 0, 80
 while left:
-    left -= os.path.exists("stop")
-    rankpulse.step(loss=1.0)
+    step, left = step + 1, left - os.path.exists("stop")
+    rankpulse.step(step, loss=1.0)
     time.sleep(0.05)
 os.kill(os.getpid(), signal.SIGSTOP)
 """
