@@ -40,6 +40,7 @@ def test_an_interval_grows_once_for_a_round_of_429s_and_falls_back_slowly():
     assert following(2, 90, 100, 100) == 3
     assert following(4, 100, 103, 103) == following(4, 100, 103, 120) == 4
     assert following(4, 100, 103, 124) == 2.5
+    assert (following(30, 0, 100, 100), following(45, 0, 100, 100)) == (45, 60)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ from rankpulse.cli.options import (
 from rankpulse.common.loopback import is_loopback
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.monitor.pacing import DEFAULT_REPORT_RATE
+from rankpulse.report.limits import LONGEST_INTERVAL
 
 if TYPE_CHECKING:
     from rankpulse.access.policy import Access
@@ -150,7 +151,7 @@ def serve(
         app,
         log_level="warning",
         access_log=False,
-        timeout_keep_alive=35,
+        timeout_keep_alive=int(LONGEST_INTERVAL) + 5,
         timeout_graceful_shutdown=5,
         ssl_certfile=options.tls_cert,
         ssl_keyfile=options.tls_key,

@@ -6,9 +6,11 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rankpulse.report.limits import LONGEST_INTERVAL
+
 NEWCOMERS = 0  # Stands for the world of a process while that is not known.
 _MAX_PROCESSES = 1 << 18  # Beyond this many, all are forgotten.
-_LEARNING_SECONDS = 60.0  # Within this, every running process has reported.
+_LEARNING_SECONDS = 1.5 * LONGEST_INTERVAL  # Within this, every running process has reported.
 
 
 @dataclass(slots=True)

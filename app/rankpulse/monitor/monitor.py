@@ -220,6 +220,7 @@ class Monitor:
             watch.due = watch.due_if_amiss = began + _RETRY_SECONDS
         else:
             least, interval = pacing.budget_pause(watch.cost, cost_before), row.report_interval
+            least = max(least, time.monotonic() - began)  # It is not late while it is checked.
             watch.due = began + max(least, watch.check_pause(interval))
             watch.due_if_amiss = began + max(least, watch.check_pause(interval, is_amiss=True))
 

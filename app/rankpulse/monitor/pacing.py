@@ -23,6 +23,7 @@ from rankpulse.threads import DiagnosisLag
 
 DEFAULT_REPORT_RATE = 2400  # Reports a second, from all ranks together.
 _INTERVAL_STEP = 0.5  # Intervals are multiples of this many seconds.
+_LONGEST_PLANNED = 30.0  # Seconds. Only 429s make an interval longer than this.
 _CALM_SECONDS = 20.0  # With no 429 and no change for this long, an interval may shrink.
 # The most seconds between two checks of a world: while a verdict is to come, and otherwise,
 # unless its reports are further apart.
@@ -67,7 +68,7 @@ def fair_share(sizes: list[int], report_rate: float) -> float:
 
 def shortest_interval(size: int, share: float) -> float:
     """Return the seconds between a world's reports that keep it within its share."""
-    return min(max(1.0, _rounded_up(max(size, _FEWEST_RANKS) / share)), LONGEST_INTERVAL)
+    return min(max(1.0, _rounded_up(max(size, _FEWEST_RANKS) / share)), _LONGEST_PLANNED)
 
 
 def next_interval(
@@ -93,7 +94,7 @@ def check_pause(cost: float, interval: float, is_unexplained: bool) -> float:
     if is_unexplained:
         return min(4 * cost, _LONGEST_URGENT_PAUSE)
     return min(
-        max(16 * cost, interval - 1), max(_LONGEST_PAUSE, 2 * interval - 2), LONGEST_INTERVAL
+        max(16 * cost, interval - 1), max(_LONGEST_PAUSE, 2 * interval - 2), _LONGEST_PLANNED
     )
 
 

@@ -14,7 +14,7 @@ from rankpulse.alerts.destination import Destination
 from rankpulse.diagnosis.engine import diagnose
 from rankpulse.diagnosis.result import Diagnosis
 from rankpulse.diagnosis.settings import Settings
-from rankpulse.diagnosis.snapshot import Rank
+from rankpulse.diagnosis.snapshot import RETURN_SECONDS, Rank
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.monitor import alerting, job_progress, pacing, resuming
 from rankpulse.monitor.incidents import draw_evidence, follow_siblings, reconcile
@@ -143,7 +143,11 @@ class Watch:
         self.is_unexplained = is_amiss and not self._has_a_culprit
         failure = next((each for each in touched if each.is_failure and not each.resolved_at), None)
         quiet = (r for r in world.ranks.values() if world.heard_at - r.seen_at > settings.silence)
-        self.is_in_trouble = bool(failure) or any(not rank.state.exit for rank in quiet)
+        # Ranks that get 429 are quiet too, and more checks would only add to the overload.
+        is_excused = now - row.refused_at < RETURN_SECONDS
+        self.is_in_trouble = bool(failure) or (
+            not is_excused and any(not rank.state.exit for rank in quiet)
+        )
         self.cost = time.thread_time() - spent
         # The view is drawn after the commit, so that drawing never delays a verdict.
         outcome = found.state, failure and (failure.kind, failure.culprits)

@@ -22,7 +22,7 @@ SLACK_MEMBER = r"[UW][A-Z0-9]{2,20}"  # A member's id. No other text can be a me
 MAX_NEEDED_RANGES = 1024  # Of the ranks that a call to `new_group` waits for.
 
 # Seconds between a rank's reports. Agents accept no interval outside these.
-SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.2, 30.0
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.2, 60.0
 # Seconds without progress after which a rank or a group is still. A healthy job has unfinished
 # operations all the time, so one counts as a wait only after this long.
 STILL_AFTER = 1.0
