@@ -6,6 +6,9 @@ import time
 import msgspec
 import pytest
 
+from rankpulse.diagnosis.settings import Settings
+from rankpulse.ingest.listening import Listening
+from rankpulse.monitor import monitor
 from rankpulse.monitor.pacing import Drawings, check_pause, fair_share, next_interval
 from rankpulse.store import replicas
 from rankpulse.store.world import worlds
@@ -159,3 +162,35 @@ def test_reports_sent_to_a_replica_that_stopped_are_not_silence(
         live = replicas.live(connection)
 
     assert (len(live.living), 1000 - live.listening_since) == (living, break_ago)
+
+
+def test_a_large_calm_world_is_read_between_its_checks(local_database, monkeypatch):
+    stage, watch = slowed(local_database)
+    monkeypatch.setattr(monitor, "_LARGE", 2)
+    watcher = monitor.Monitor(local_database, Settings(), Listening(0), ON_TIME)
+    stage.report([{"step": 77}] * 2)
+
+    def step_read():
+        watch.due, watch.read_at = math.inf, -math.inf
+        watcher._round({1: watch}, large=True)
+        return watch._snapshots._reader.ranks[0].state.step
+
+    watch.is_in_trouble = True
+    assert step_read() is None
+    watch.is_in_trouble = False
+    assert step_read() == 77
+
+
+@pytest.mark.parametrize(("refused_ago", "is_in_trouble"), [(5, False), (60, True)])
+def test_ranks_that_are_quiet_after_429s_bring_no_more_checks(
+    local_database, refused_ago, is_in_trouble
+):
+    stage, watch = slowed(local_database)
+    stage.now += 100
+    stage.report([{}] * 2, only=0)
+    with local_database.writing() as connection:
+        worlds.mark_rate_limited(connection, {1: stage.now - refused_ago})
+
+    stage.wait()
+
+    assert watch.is_in_trouble == is_in_trouble

@@ -154,8 +154,8 @@ class Monitor:
         for number in self._slow_down(ours.values(), shares):
             watches[number].note_pacing(time.time())
         for number, watch in watches.items():
-            if ours[number].amiss_at != watch.amiss_at:
-                self._bring_forward(number, watch, large)
+            if ours[number].amiss_at != watch.amiss_at:  # A rank has stopped or ended.
+                watch.due = min(watch.due, max(watch.due_if_amiss, time.monotonic() + _NEWS_PAUSE))
         due = sorted((w.due, number) for number, w in watches.items() if w.due <= time.monotonic())
         now, routine = time.time(), []
         for _, number in due:
@@ -170,19 +170,12 @@ class Monitor:
             self._check(ours[number], watches[number], live, shares)
         self._overdue[large] = time.monotonic() - due[0][0] if due else 0.0
         if large:
+            _read_ahead(ours, watches)
             self._large_round_ended_at = time.monotonic()
         else:
             context.lag.note_round()
             context.lag.has_backlog = self._overdue[False] > _BACKLOG_SECONDS
         return 0 if self._overdue[large] > _BACKLOG_SECONDS else _ROUND_PAUSE
-
-    def _bring_forward(self, world_id: int, watch: Watch, large: bool) -> None:
-        """Check a world sooner, since a rank has stopped or ended. Read a large one meanwhile."""
-        now = time.monotonic()
-        if (sooner := max(watch.due_if_amiss, now + _NEWS_PAUSE)) < watch.due:
-            watch.due = sooner
-            if large:
-                watch.read_ahead(world_id)
 
     def _slow_down(self, ours: Iterable[worlds.Watched], shares: pacing.Shares) -> list[int]:
         """Hold worlds to their share at once, and return the ids of those that were slowed.
@@ -223,6 +216,17 @@ class Monitor:
             least = max(least, time.monotonic() - began)  # It is not late while it is checked.
             watch.due = began + max(least, watch.check_pause(interval))
             watch.due_if_amiss = began + max(least, watch.check_pause(interval, is_amiss=True))
+
+
+def _read_ahead(ours: dict[int, worlds.Watched], watches: dict[int, Watch]) -> None:
+    """Read the calm world that was read longest ago, so that a verdict on it has less to read."""
+    now = time.monotonic()
+    if any(watch.due <= now + _NEWS_PAUSE for watch in watches.values()):
+        return
+    calm = [(w.read_at, n) for n, w in watches.items() if not (w.is_in_trouble or w.is_unexplained)]
+    if due := [(at, n) for at, n in calm if at + pacing.reading_pause(ours[n].size) <= now]:
+        _, number = min(due)
+        watches[number].read_ahead(number)
 
 
 def _is_urgent(world: worlds.Watched, watch: Watch, settings: Settings, now: float) -> bool:

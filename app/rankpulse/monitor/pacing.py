@@ -34,6 +34,7 @@ _FEWEST_RANKS = 4
 # The seconds after which a view is drawn again, unless that is costly: a healthy world's drawings
 # take the first share of a core, and any world's at most the second.
 _OLDEST_VIEW, _CALM_DRAWING_SHARE, _DRAWING_SHARE = 8.0, 1 / 20, 1 / 4
+_RANKS_READ_A_SECOND = 8000
 _STALE_MARGIN = 3.0  # Seconds for a check and its drawing.
 _COSTLY_DRAWING = 0.05  # CPU seconds. A cheaper one delays no verdict.
 
@@ -96,6 +97,11 @@ def check_pause(cost: float, interval: float, is_unexplained: bool) -> float:
     return min(
         max(16 * cost, interval - 1), max(_LONGEST_PAUSE, 2 * interval - 2), _LONGEST_PLANNED
     )
+
+
+def reading_pause(size: int) -> float:
+    """Return the seconds between readings of a large world, each of which goes through its rows."""
+    return max(2.0, size / _RANKS_READ_A_SECOND)
 
 
 def budget_pause(cost: float, cost_before: float) -> float:

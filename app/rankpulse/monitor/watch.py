@@ -60,6 +60,7 @@ class Watch:
         self.amiss_at = 0.0  # The world's, as it was before its last check.
         self.cost = 0.0  # The CPU seconds of its last check, apart from drawing.
         self.is_in_trouble = False  # It has a failure, or a quiet rank that may turn out lost.
+        self.read_at = 0.0  # When its snapshot was last brought up to date, on the monotonic clock.
         self._rewound_at = -math.inf  # On the monotonic clock.
         self._forget()
 
@@ -73,7 +74,7 @@ class Watch:
         self._paced_at = time.time() - 10
         self._drawn_outcome: object = None  # The state and failure that the stored view shows.
         self._drawings = pacing.Drawings(self._context.lag)
-        self._read_at = 0.0  # When the next reading of its memory and GPUs is due.
+        self._gauges_due = 0.0  # When the next reading of its memory and GPUs is due.
         self._view: view.View | None = None
         self._drawn_groups: int | None = None  # The revision of the groups that it shows.
         # The `Stepping.counted` for which the stored step offset is final, if it is.
@@ -89,6 +90,7 @@ class Watch:
         context, self.checked_at, spent = self._context, now, time.thread_time()
         settings = pacing.allowing_for(context.settings, row.report_interval)
         with context.database.reading() as connection:
+            self.read_at = time.monotonic()
             world = self._snapshots.snapshot(connection, row)
             siblings = sibling_worlds.load(connection, row)
             open_incidents = incidents.open_in_world(connection, row.id)
@@ -172,6 +174,7 @@ class Watch:
 
     def read_ahead(self, world_id: int) -> None:
         """Read what has changed, so that the next check has less to."""
+        self.read_at = time.monotonic()
         with self._context.database.reading() as connection:
             if row := worlds.get(connection, world_id):
                 self._snapshots.snapshot(connection, row)
@@ -218,12 +221,12 @@ class Watch:
         self._view = view.build(found, failure, self._view, now, revision != self._drawn_groups)
         self._drawn_groups = revision
         waits = rank_waits.build(found.waits, failure.culprits if failure else [])
-        is_due = found.state == "running" and row.heard_at >= self._read_at
+        is_due = found.state == "running" and row.heard_at >= self._gauges_due
         reading = gauges.read(found.world) if is_due else None
         with database.writing(Scope(worlds=[row.id])) as connection:
             views.save(connection, row.id, self._view, waits)
             if reading and worlds.get(connection, row.id):  # Its job may have been deleted.
-                self._read_at = resources.add(connection, row.id, reading, now)
+                self._gauges_due = resources.add(connection, row.id, reading, now)
 
 
 def _keep_last_checkpoint(
