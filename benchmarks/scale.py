@@ -1,6 +1,6 @@
 """One server core under many ranks: the time to a verdict, its memory, and its pages meanwhile.
 
-python -m benchmarks.scale [large] [death] [desync] [huge] [saving] [many] [flood] [small]
+python -m benchmarks.scale [large] [death] [desync] [huge] [saving] [finish] [many] [flood] [small]
 
 Every simulated host has its own connection, and reports when the server tells it to.
 """
@@ -16,6 +16,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 import msgspec
@@ -25,8 +26,10 @@ from benchmarks.load import ON_SERVER_CORE, HttpConnection, cpu_seconds, megabyt
 from benchmarks.pages import MAP_DRAWN, time_loads
 from rankpulse.agent.transport.briefs import Abridger
 from rankpulse.agent.transport.uplink import backoff, read_reply
+from rankpulse.agent.witness.serve import UNDELIVERED_SECONDS
 from rankpulse.common.http import TIMEOUT, compressed
 from rankpulse.report.limits import ANNOUNCE_WITHIN
+from rankpulse.report.payload import Exit
 from rankpulse.simulator.hosts import Host, hosts_of
 from rankpulse.simulator.job import SimulatedJob
 from rankpulse.simulator.layout import Layout
@@ -40,7 +43,7 @@ from tests.support.server import Server
 class Case(NamedTuple):
     jobs: int
     ranks: int  # In each job.
-    fault: str = "stall"
+    fault: str | None = "stall"  # With none, the job finishes then.
     step_seconds: float = 1
     start: float = 10  # Seconds over which the hosts start.
     healthy_at: float = 30  # From then on the healthy job is measured, without pages at first.
@@ -56,6 +59,7 @@ CASES = {
     "desync": Case(1, 16_384, "desync"),
     "huge": HUGE,
     "saving": HUGE._replace(fault="checkpoint", everywhere=True),
+    "finish": HUGE._replace(fault=None, watch_for=150),
     "many": Case(200, 64),
     "flood": Case(200, 64),
     "small": Case(3000, 1),
@@ -92,7 +96,7 @@ class Fleet:
         self.fault_at = self.began + after
         self.hosts = [h for job in simulated for h in hosts_of(job, self.began - past, HEAD_START)]
         self.statuses: Counter[int] = Counter()
-        self.interval, self.late_by = 1.0, 0.0
+        self.interval, self.late_by, self.finished = 1.0, 0.0, 0
 
     def is_right(self, incident: dict, job: int) -> bool:
         """Whether an incident is the fault. In a job of one rank, it names no culprit."""
@@ -113,6 +117,8 @@ class Fleet:
             await asyncio.sleep(due - time.monotonic())
             now = max(due, time.monotonic())  # Timers fire up to a millisecond early.
             self.late_by = max(self.late_by, now - due)
+            if self.case.fault is None and now >= self.fault_at:
+                return await self._finish(host, connection, abridger)
             is_unsent |= host.take_turn(now)
             if is_unsent and now >= retry_at:
                 status = await self._report(host, connection, abridger, now)
@@ -125,12 +131,30 @@ class Fleet:
             ):
                 retry_at = 0
             due = min(host.due, retry_at) if is_unsent else host.due
+            due = min(due, self.fault_at) if self.case.fault is None else due
+
+    async def _finish(self, host: Host, connection: HttpConnection, abridger: Abridger) -> None:
+        """Report a clean exit within a second, and try for as long as a witness does."""
+        await asyncio.sleep(random.random())
+        for failures in count(1):
+            now = time.monotonic()
+            if now > self.fault_at + UNDELIVERED_SECONDS:
+                return
+            if (status := await self._report(host, connection, abridger, now, {"code": 0})) == 200:
+                self.finished += 1
+                return
+            await asyncio.sleep(backoff(failures, connection.retry_after * (status == 429)))
 
     async def _report(
-        self, host: Host, connection: HttpConnection, abridger: Abridger, now: float
+        self,
+        host: Host,
+        connection: HttpConnection,
+        abridger: Abridger,
+        now: float,
+        end: Exit | None = None,
     ) -> int:
         """Send a host's reports, if it has any, and return the status."""
-        if not (reports := host.reports(now)):
+        if not (reports := host.reports(now, end)):
             return 200
         body = msgspec.json.encode({"clock": now, **abridger.batch(reports)})
         began = time.monotonic()
@@ -236,6 +260,7 @@ async def play(server: Server, name: str) -> None:
         tasks.remove(browsing)
         browsing.cancel()
     loads = await asyncio.to_thread(page_loads, server, job) if name == "huge" else ""
+    state = json.loads((await connection.ask(f"/api/v1/jobs/{job}"))[1])["state"]
     series = (await connection.ask("/metrics"))[1].decode()
     for task in tasks:
         if task.done():
@@ -251,6 +276,7 @@ async def play(server: Server, name: str) -> None:
         f"the slowest, {slowest}, {p95(times[slowest])} ms\n"
         f"  reports every {fleet.interval} s, sent at most {fleet.late_by:.1f} s late; refused "
         f"{refused(at_start)} requests at the start, and then {refused(fleet.statuses)}"
+        + (f"\n  {state}, with the exits of {fleet.finished:,} hosts" if fleet.finished else "")
         + (f"; to the flood {dict(flooded)}" if flooded else "")
         + (f"\n  its page in Chromium, with the map drawn: {loads}" if loads else ""),
         flush=True,

@@ -99,7 +99,7 @@ def create_app(
     listening, lag = Listening(since=time.time()), DiagnosisLag(round_ended_at=time.monotonic())
     dispatcher = Dispatcher(database, destinations, site, reloader)
     monitor = Monitor(database, settings, listening, lag, dispatcher.destinations, **monitoring)
-    writer = Writer(database, listening, lag)
+    writer = Writer(database, listening)
     workers: list[Writer | Monitor | Dispatcher] = [writer, monitor, dispatcher]
 
     @asynccontextmanager

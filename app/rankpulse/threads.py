@@ -14,8 +14,6 @@ log = logging.getLogger("rankpulse")
 
 # Seconds that a `Loop` pauses after an outage, and after any other error.
 _PAUSE_AFTER_OUTAGE, _PAUSE_AFTER_BUG = 1, 5
-# Diagnosis is late when its last round ended more than this many seconds ago.
-_LATE_SECONDS = 0.6
 
 
 def in_background(name: str, work: Callable[[], None]) -> threading.Thread:
@@ -82,21 +80,11 @@ class Loop:
 
 @dataclass
 class DiagnosisLag:
-    """Lets other work give way while diagnosis is late.
-
-    All threads share one GIL and one write lock, and a verdict matters more than the rest. The
-    monitor notes the end of each round over the small worlds, which are the many. While the next
-    is overdue, storing reports, housekeeping and drawing views each pause by `give_way`.
-    """
+    """How far the diagnosis of small worlds, which are the many, has fallen behind."""
 
     round_ended_at: float  # On the monotonic clock.
-    has_backlog: bool = False  # Routine checks are well overdue. Only housekeeping waits for them.
+    has_backlog: bool = False  # Routine checks are well overdue, so housekeeping waits for them.
 
     def note_round(self) -> None:
         """Record that a round of diagnosis has just ended."""
         self.round_ended_at = time.monotonic()
-
-    def give_way(self, seconds: float, at_most: float) -> float:
-        """Return how long to pause: `seconds`, up to `at_most`, if diagnosis is late, or else 0."""
-        is_late = time.monotonic() - self.round_ended_at > _LATE_SECONDS
-        return min(seconds, at_most) if is_late else 0.0

@@ -2,18 +2,24 @@
 
 import copy
 import os
+import queue
+import signal
 import socket
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
+from rankpulse.agent.transport import uplink
 from rankpulse.agent.transport.briefs import Abridger
+from rankpulse.agent.transport.outbox import encode
 from rankpulse.agent.transport.outcomes import Answer, Receipt
 from rankpulse.agent.transport.schedule import Schedule
+from rankpulse.agent.witness import stops
 from rankpulse.agent.witness.watched import WatchedRank
 from tests.support.processes import wait_for
 from tests.support.proxy import recording
+from tests.support.reports import report
 from tests.support.server import Server
 
 CHECKS = [[n, n, n, 0.5, None] for n in range(9)]
@@ -33,14 +39,20 @@ for step in range(10**6):
     rankpulse.step(step, loss=1.0)
     time.sleep(0.05)
 """
-# It takes 4 s of further steps, in which it need not report, and then stops itself.
+# It takes 4 s of further steps in a phase, without reporting, and then stops itself for a while.
 FREEZES = """
-step, left = 0, 80
-while left:
-    step, left = step + 1, left - os.path.exists("stop")
-    rankpulse.step(step, loss=1.0)
-    time.sleep(0.05)
-os.kill(os.getpid(), signal.SIGSTOP)
+def train(steps, until_exists):
+    for step in steps:
+        if os.path.exists(until_exists):
+            return
+        rankpulse.step(step, loss=1.0)
+        time.sleep(0.05)
+
+train(range(10**5), "stop")
+with rankpulse.phase("saving", expect=600):
+    train(range(10**5, 10**5 + 80), "end")
+    os.kill(os.getpid(), signal.SIGSTOP)
+train(range(10**6, 10**7), "end")
 """
 
 
@@ -111,8 +123,8 @@ def test_a_stop_is_announced_once_and_only_where_reports_would_be_late(stop_inte
 def watched():
     """Yield a rank's socket, and the witness's view of it after a report at an interval of 30 s."""
     rank, connection = socket.socketpair()
-    uplink = SimpleNamespace(offer=lambda process, report, **how: None)
-    seen = WatchedRank(connection, os.getpid(), uplink, SimpleNamespace(payload=bool), None)
+    relay = SimpleNamespace(offer=lambda process, report, **how: None)
+    seen = WatchedRank(connection, os.getpid(), relay, SimpleNamespace(payload=bool), None)
     seen.take(Receipt("", 4, [], None, 30))
     rank.sendall(b'R{"clock": 5, "state": {}}\n')
     seen.receive()
@@ -139,7 +151,7 @@ def test_a_rank_is_frozen_soon_after_its_last_sign_of_life_however_seldom_it_rep
 
     for _ in range(20):
         seen.check(2)
-        rank.sendall(b"A0.10\n")
+        rank.sendall(b'A{"still": 0.1}\n')
         seen.receive()
     assert not freezes
     seen.check(3)
@@ -176,20 +188,39 @@ def test_a_real_stop_in_a_slowed_world_is_announced_and_then_reported_often(proc
     assert any(body.keys() == {"process"} for body in proxy.bodies)
 
 
-def test_so_is_a_real_freeze_but_not_the_steps_before_it(processes, start_rank):
+def test_so_is_a_real_freeze_and_its_end_but_not_the_steps_before_it(processes, start_rank):
     server = Server(processes, "--report-rate=1")
     with recording(server) as proxy:
-        start_rank(proxy.url, FREEZES, size=30)
+        rank = start_rank(proxy.url, FREEZES, size=30)
         slow_down(server, proxy)
         (processes.folder / "stop").touch()
 
-        def freezes():
-            return [state["frozen"] for state in states_sent(proxy) if state.get("frozen")]
+        def frozen():
+            return [state for state in states_sent(proxy) if state.get("frozen")]
 
-        wait_for(lambda: len(freezes()) >= 3, freezes)
+        wait_for(lambda: len(frozen()) >= 3, frozen)
+        rank.send_signal(signal.SIGCONT)
+        wait_for(lambda: not states_sent(proxy)[-1].get("frozen"), "the thaw")
 
-    assert {each["why"] for each in freezes()} == {"stopped"}
-    assert freezes()[2]["seconds"] < 30
+    assert {(each["frozen"]["why"], each["phase"]) for each in frozen()} == {("stopped", "saving")}
+    assert frozen()[2]["frozen"]["seconds"] < 30
+    assert 500 < frozen()[0]["expected_for"] < 600
+    assert states_sent(proxy)[-1]["step"] < 10**6 + 40  # It has not waited for its turn.
+
+
+def test_a_hurried_host_does_not_wait_out_its_backoff(server, monkeypatch):
+    monkeypatch.setattr(uplink, "backoff", lambda *_: 3600)
+    monkeypatch.setattr(stops, "ANNOUNCE_WITHIN", 0)
+    outcomes = queue.SimpleQueue()
+    sender = uplink.Uplink(server.url, outcomes.put)
+    sender.offer("a-0", b"not JSON")
+    assert outcomes.get(timeout=60).status == 422
+    sender.offer("a-0", encode(report()))
+
+    stops.StopAnnouncer(sender, lambda hurry: None).announce("a-0")
+
+    assert isinstance(outcomes.get(timeout=60), Receipt)
+    sender.close()
 
 
 def test_a_witness_falls_back_when_its_server_turns_out_older(processes, server, start_rank):

@@ -1,21 +1,24 @@
 """Which requests get through to a writer that has fallen behind, and what the others are told."""
 
 import asyncio
+import random
 import threading
 import time
+from collections import Counter
 from contextlib import contextmanager
 
 import msgspec
 import pytest
 
+from rankpulse.agent.transport.outbox import encode
 from rankpulse.agent.transport.uplink import MAX_BACKOFF
 from rankpulse.diagnosis.snapshot import RETURN_SECONDS
 from rankpulse.ingest import arrivals, lanes, senders, writer
 from rankpulse.ingest.listening import Listening
 from rankpulse.report.schema import Batch
 from rankpulse.store.world import worlds
-from rankpulse.threads import DiagnosisLag
 from tests.support.reports import report
+from tests.support.stage import Stage
 
 
 @pytest.fixture
@@ -26,7 +29,7 @@ def listening():
 @pytest.fixture
 def ingest(database, listening, monkeypatch):
     monkeypatch.setattr(senders, "_LEARNING_SECONDS", 0)
-    started = writer.Writer(database, listening, DiagnosisLag(round_ended_at=float("inf")))
+    started = writer.Writer(database, listening)
     started.start()
     yield started
     started.stop()
@@ -45,11 +48,11 @@ def alone(run, size=1, rank=0, clock=1, state=None):
     return report(rank, clock, run, state, world=world, identity={"groups": []})
 
 
-def offer(ingest, process, size=1, decode=list, **about):
+def offer(ingest, process, size=1, decode=list):
     """Queue a request, and return its refusal, or None."""
 
     async def submit():
-        ingest.submit(process, decode, size, **about)
+        ingest.submit(process, decode, size)
 
     try:
         return asyncio.run(submit())
@@ -115,7 +118,6 @@ def test_what_a_verdict_needs_gets_past_a_full_lane(database, ingest):
 
     with lane_full(ingest, "a-0"):
         admitted = [offer(ingest, f"a-{rank}") is None for rank in range(4)]
-        assert offer(ingest, "a-0", has_a_death=True) is None
 
     assert admitted == [False, True, True, False]
 
@@ -132,15 +134,50 @@ def test_an_announced_stop_is_checked_first_though_steps_are_long(database, inge
         assert bool(worlds.watched(connection)[0].amiss_at) == is_announced
 
 
-def test_the_more_are_refused_the_longer_they_wait_but_never_until_they_seem_silent():
-    queues, crowded, other = lanes.Lanes(), lanes.Key(1), lanes.Key(2)
+@pytest.mark.parametrize(("state", "status"), [({"exit": {"code": 1}}, 200), ({"exit": None}, 429)])
+def test_an_exit_as_an_agent_encodes_it_gets_past_a_full_lane(client, monkeypatch, state, status):
+    monkeypatch.setattr(lanes.Lanes, "has_room", lambda self, key, *_: key.is_urgent)
+
+    reply = client.post("/api/v1/reports", content=encode({"reports": [alone("a", state=state)]}))
+
+    assert reply.status_code == status
+
+
+@pytest.mark.parametrize(("is_urgent", "longest"), [(False, 10), (True, 5)])
+def test_the_more_are_refused_the_further_their_retries_are_spread(is_urgent, longest):
+    queues, crowded, other = lanes.Lanes(), lanes.Key(1, is_urgent), lanes.Key(2)
     for key in (crowded, other):
-        queues.add(lanes.Waiting(key, 1, 0), None)
+        queues.add(key, 1, 0, None)
+    random.seed(1)
 
     waits = [queues.retry_after(crowded, now=100) for _ in range(12_500)]
 
-    assert waits == sorted(waits)
-    assert waits[0] == queues.retry_after(other, now=100) == lanes.RETRY_AFTER
-    assert waits.count(5) == pytest.approx(200, abs=1)
-    assert 5 < waits[-1] < RETURN_SECONDS - MAX_BACKOFF / 2
-    assert queues.retry_after(crowded, now=120) == lanes.RETRY_AFTER
+    assert Counter(waits[:590]).keys() == {2, 3, 4}
+    assert max(Counter(waits).values()) < 1.2 * len(waits) / (longest - 1)
+    assert max(waits) == longest < RETURN_SECONDS - MAX_BACKOFF / 2
+    assert queues.retry_after(other, now=100) == queues.retry_after(crowded, now=120) == 2
+
+
+@pytest.mark.parametrize(
+    ("exit_at", "refused_at", "state"),
+    [(100, 103, "finished"), (100, 50, "lost"), (None, 103, "lost"), (1, 103, "lost")],
+)
+def test_a_job_whose_last_reports_were_refused_has_finished(
+    local_database, exit_at, refused_at, state
+):
+    stage = Stage(local_database, starts_ago=1000)
+    began = stage.now
+    for second in range(101):
+        stage.now = began + second
+        if exit_at is None or second <= exit_at:
+            stage.report([{"exit": {"code": 0}} if second == exit_at else {}, {}], only=0)
+        if second < 100:
+            stage.report([{}, {}], only=1)
+    with local_database.writing() as connection:
+        worlds.mark_rate_limited(connection, {1: began + refused_at})
+
+    stage.wait(60)
+
+    with local_database.reading() as connection:
+        assert worlds.get(connection, 1).state == state
+    assert [each.kind for each in stage.incidents()] == ["lost"] * (state == "lost")

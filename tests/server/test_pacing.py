@@ -18,8 +18,6 @@ from tests.support.reports import post, report
 from tests.support.server import Server
 from tests.support.stage import Stage
 
-LATE, ON_TIME = DiagnosisLag(round_ended_at=0), DiagnosisLag(round_ended_at=math.inf)
-
 
 @pytest.mark.parametrize(
     ("sizes", "intervals"),
@@ -63,11 +61,11 @@ def test_checks_hurry_only_while_a_verdict_is_to_come(cost, interval, calm, unex
     )
 
 
-def first_drawing(cost, interval, next_check_in=0, lag=ON_TIME, unexplained=False, trouble=False):
+def first_drawing(cost, interval, next_check_in=0, unexplained=False, trouble=False):
     """Return the first whole second after a drawing at which the next is due."""
 
     def is_due(age):
-        drawings = Drawings(lag)
+        drawings = Drawings()
         drawings.note(time.monotonic() - age, cost)
         return drawings.is_due(next_check_in, interval, unexplained, trouble)
 
@@ -79,7 +77,6 @@ def first_drawing(cost, interval, next_check_in=0, lag=ON_TIME, unexplained=Fals
     [
         ({"cost": 0.001, "interval": 1}, 1),
         ({"cost": 0.001, "interval": 30}, 8),
-        ({"cost": 0.001, "interval": 1, "lag": LATE}, 8),
         ({"cost": 0.6, "interval": 7}, 12),
         ({"cost": 0.6, "interval": 7, "trouble": True}, 8),
         ({"cost": 3, "interval": 30, "trouble": True}, 12),
@@ -127,10 +124,6 @@ def test_a_break_between_a_slowed_worlds_checks_excuses_its_silence(database, ga
     assert (history["heard_since"] == pytest.approx(resumed, abs=0.01)) == is_a_break
 
 
-def test_other_work_gives_way_only_to_a_late_diagnosis_and_within_its_limit():
-    assert [LATE.give_way(2, 10), LATE.give_way(20, 10), ON_TIME.give_way(2, 10)] == [2, 10, 0]
-
-
 def test_a_rank_that_was_told_to_report_less_often_is_not_lost(local_database):
     stage = Stage(local_database)
     stage.train()
@@ -167,7 +160,7 @@ def test_reports_sent_to_a_replica_that_stopped_are_not_silence(
 def test_a_large_calm_world_is_read_between_its_checks(local_database, monkeypatch):
     stage, watch = slowed(local_database)
     monkeypatch.setattr(monitor, "_LARGE", 2)
-    watcher = monitor.Monitor(local_database, Settings(), Listening(0), ON_TIME)
+    watcher = monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag(0))
     stage.report([{"step": 77}] * 2)
 
     def step_read():
@@ -181,7 +174,7 @@ def test_a_large_calm_world_is_read_between_its_checks(local_database, monkeypat
     assert step_read() == 77
 
 
-@pytest.mark.parametrize(("refused_ago", "is_in_trouble"), [(5, False), (60, True)])
+@pytest.mark.parametrize(("refused_ago", "is_in_trouble"), [(5, False), (16, True)])
 def test_ranks_that_are_quiet_after_429s_bring_no_more_checks(
     local_database, refused_ago, is_in_trouble
 ):
@@ -193,4 +186,5 @@ def test_ranks_that_are_quiet_after_429s_bring_no_more_checks(
 
     stage.wait()
 
+    assert stage.incidents() == []
     assert watch.is_in_trouble == is_in_trouble

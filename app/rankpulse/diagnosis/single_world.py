@@ -120,6 +120,8 @@ def _find_failure(
 
     `presumed` is the open failure, if that takes a silence for an out-of-memory kill.
     """
+    if state == "finished" and world.alive:
+        return None
     if state == "lost":
         silence = lost.find(world, waits, now)
         silence = silence and killed_whole.explain(world, silence, presumed, now)
@@ -154,7 +156,7 @@ def _state(world: World, deaths: Deaths, now: float) -> JobState:
     if deaths.unclean:
         return "cancelled" if deaths.cancelled else "failed"
     if world.alive:
-        return "lost"
+        return "finished" if world.exits_were_refused else "lost"
     if len(world.ranks) < world.size and now - world.heard_at < world.settings.silence:
         return "running"  # The first report of a short job's other ranks may be on its way.
     return "finished"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +26,7 @@ from rankpulse.report.schema import (
 
 # Agents back off for up to 8 s, so after any outage they return at different times.
 RETURN_SECONDS = 15.0
+_ENDING_SECONDS = 60.0  # Within this, the ranks of a job that finishes have all ended.
 _LARGE_WORLD = 256
 _LONGEST_SILENCE = 120.0
 # Python calls that suggest a wait, for a rank whose native stack is not known.
@@ -267,6 +269,7 @@ class World:
     aborted: bool = False  # `rankpulse run --abort-on` has ended the job for its open failure.
     from_files: bool = False  # Then durations and what ranks were doing are unknown.
     findings: Findings = field(default_factory=Findings)
+    refused_at: float = 0  # When the server last answered its reports with 429.
 
     @cached_property
     def numbers(self) -> list[int]:
@@ -316,6 +319,18 @@ class World:
     def quiet_for(self, now: float) -> float:
         """Return for how long no living rank has reported to a server that was listening."""
         return now - max(self.listening_since, self._living_heard_at)
+
+    @property
+    def exits_were_refused(self) -> bool:
+        """Whether ranks began to end as the others fell silent, and reports then got 429.
+
+        All ranks of a huge job end together, and their witnesses do not outlive them for long.
+        """
+        first_exit = min((rank.seen_at for rank in self.ended), default=-math.inf)
+        heard_at = self._living_heard_at
+        return (
+            heard_at - _ENDING_SECONDS < first_exit and max(first_exit, heard_at) <= self.refused_at
+        )
 
     @cached_property
     def _living_heard_at(self) -> float:

@@ -2,13 +2,14 @@
 
 Each world has its own queue, called a lane, and a batch takes a request from each lane in turn. A
 job that floods the server then holds up only itself. A world has a second lane for the few requests
-on which a verdict depends: those with a death, and those of hosts that were hurried because they
+on which a verdict depends: those with an exit, and those of hosts that were hurried because they
 have a suspect. They get through even while the world's other requests are refused.
 """
 
 from __future__ import annotations
 
 import math
+import random
 from collections import deque
 from typing import Generic, NamedTuple, TypeVar
 
@@ -21,6 +22,7 @@ MAX_WAIT_SECONDS = 2.0
 # The seconds that a 429 tells its sender to wait. With the most, and an agent's jitter, it is still
 # back within `RETURN_SECONDS`, before which it cannot be taken for silent.
 RETRY_AFTER, LONGEST_RETRY_AFTER = 2, 10
+_LONGEST_IF_URGENT = 5  # A witness goes on trying for only 20 s after its last rank has ended.
 # Retries of one lane are spread out to this many a second, or refusing them would fill the core.
 _RETRIES_A_SECOND = 200
 
@@ -32,23 +34,15 @@ class Key(NamedTuple):
     is_urgent: bool = False
 
 
-class Waiting(NamedTuple):
-    """What a lane knows of a request."""
-
-    key: Key
-    size: int
-    queued_at: float  # On the monotonic clock.
-
-
 class _Lane(Generic[T]):
     def __init__(self) -> None:
-        self.requests: deque[tuple[Waiting, T]] = deque()
+        self.requests: deque[tuple[float, int, T]] = deque()  # With when each came, and its size.
         self.size = 0
         self.retries_until = 0.0  # When the last sender that it refused is to come back.
 
 
 class Lanes(Generic[T]):
-    """The lanes that hold any request. The caller keeps threads apart."""
+    """The lanes that hold any request. Times are monotonic. The caller keeps threads apart."""
 
     def __init__(self) -> None:
         self._lanes: dict[Key, _Lane[T]] = {}
@@ -65,32 +59,34 @@ class Lanes(Generic[T]):
         if (lane := self._lanes.get(key)) is None:
             return self.size <= 2 * MAX_QUEUED_BYTES
         fits = lane.size + size <= MAX_LANE_BYTES and self.size + size <= MAX_QUEUED_BYTES
-        return fits and now - lane.requests[0][0].queued_at <= MAX_WAIT_SECONDS
+        return fits and now - lane.requests[0][0] <= MAX_WAIT_SECONDS
 
     def retry_after(self, key: Key, now: float) -> int:
         """Return the seconds that one more sender must wait, whom a lane has refused."""
         if (lane := self._lanes.get(key)) is None:
             return RETRY_AFTER
-        seconds = lane.retries_until + 1 / _RETRIES_A_SECOND - now
-        seconds = min(max(RETRY_AFTER, seconds), LONGEST_RETRY_AFTER)
+        seconds = max(RETRY_AFTER, lane.retries_until + 1 / _RETRIES_A_SECOND - now)
+        longest = _LONGEST_IF_URGENT if key.is_urgent else LONGEST_RETRY_AFTER
+        if seconds > longest:  # All turns are taken. At least they do not come back together.
+            return random.randint(RETRY_AFTER, longest)
         lane.retries_until = now + seconds
         return math.floor(seconds)
 
-    def add(self, waiting: Waiting, request: T) -> None:
-        lane = self._lanes.get(waiting.key) or self._lanes.setdefault(waiting.key, _Lane())
-        lane.requests.append((waiting, request))
-        lane.size += waiting.size
-        self.size += waiting.size
+    def add(self, key: Key, size: int, now: float, request: T) -> None:
+        lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
+        lane.requests.append((now, size, request))
+        lane.size += size
+        self.size += size
 
-    def take(self, enough: int) -> list[tuple[Waiting, T]]:
+    def take(self, enough: int) -> list[T]:
         """Remove and return a request from each lane in turn, until they have `enough` bytes."""
-        batch, size = [], 0
-        while self._lanes and size < enough:
+        batch, goal = [], self.size - enough
+        while self._lanes and self.size > goal:
             lane = self._lanes.pop(key := next(iter(self._lanes)))
-            batch.append(lane.requests.popleft())
-            size += batch[-1][0].size
-            lane.size -= batch[-1][0].size
+            _, size, request = lane.requests.popleft()
+            batch.append(request)
+            lane.size -= size
+            self.size -= size
             if lane.requests:
                 self._lanes[key] = lane
-        self.size -= size
         return batch

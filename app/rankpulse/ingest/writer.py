@@ -14,7 +14,6 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
@@ -29,13 +28,12 @@ from rankpulse.report.schema import Reply
 from rankpulse.store.sql.database import UNAVAILABLE, Database
 from rankpulse.store.sql.locks import Scope
 from rankpulse.store.world import worlds
-from rankpulse.threads import DiagnosisLag, in_background
+from rankpulse.threads import in_background
 
 _BYTES_PER_COMMIT = 1 << 20  # A batch ends once it has this many.
 # Worlds that have been slowed are in no hurry for an answer. While they report, commits are this
 # many seconds apart, unless this many bytes wait, so that each serves many requests.
 _GATHERING_SECONDS, _WORTHWHILE_BYTES = 0.04, 1 << 17
-_LONGEST_REST = 0.15  # Seconds after a commit, while diagnosis is late.
 _PROCESS, _IS_SUSPECT = attrgetter("process"), attrgetter("is_suspect")
 
 Decode = Callable[[], list[Arrival]]
@@ -64,8 +62,8 @@ class Writer:
     rate-limited worlds, which the writer's thread uses too.
     """
 
-    def __init__(self, database: Database, listening: Listening, lag: DiagnosisLag) -> None:
-        self._database, self._listening, self._lag = database, listening, lag
+    def __init__(self, database: Database, listening: Listening) -> None:
+        self._database, self._listening = database, listening
         self.stored = self.rate_limited = 0  # For Prometheus: reports, and requests given a 429.
         self._lanes: lanes.Lanes[_Request] = lanes.Lanes()
         self._senders = Senders()
@@ -103,7 +101,7 @@ class Writer:
         return may
 
     def submit(
-        self, process: str, decode: Decode, size: int, has_a_death: bool = False
+        self, process: str, decode: Decode, size: int, has_an_exit: bool = False
     ) -> asyncio.Future[Reply]:
         """Queue a request of `size` bytes and return its answer's future, or raise `RateLimited`.
 
@@ -111,13 +109,13 @@ class Writer:
         never wait behind a burst of reports.
         """
         sender, now = self._senders.of(process), time.monotonic()
-        key = lanes.Key(sender.worlds[0], sender.is_hurried or has_a_death)
+        key = lanes.Key(sender.worlds[0], sender.is_hurried or has_an_exit)
         with self._changed:
             is_stuck = now - (self._committing_since or now) > lanes.MAX_WAIT_SECONDS
             if not is_stuck and self._lanes.has_room(key, size, now):
                 done: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
                 request = _Request(decode, sender.has_announced, done)
-                self._lanes.add(lanes.Waiting(key, size, now), request)
+                self._lanes.add(key, size, now, request)
                 self._changed.notify()
                 return done
             self.rate_limited += 1
@@ -134,23 +132,19 @@ class Writer:
 
     def _run(self) -> None:
         while batch := self._next_batch():
-            began, requests = time.monotonic(), [request for _, request in batch]
-            outcomes = self._store(requests)
+            began = time.monotonic()
+            outcomes = self._store(batch)
             by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Request, Reply | Exception]]] = {}
-            for request, outcome in zip(requests, outcomes, strict=True):
+            for request, outcome in zip(batch, outcomes, strict=True):
                 by_loop.setdefault(request.done.get_loop(), []).append((request, outcome))
             for loop, answered in by_loop.items():
                 with suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(_answer, answered)
-            # Each world's diagnosis waits for a commit. Give back the time that a flood took.
-            share = _largest_share([waiting for waiting, _ in batch])
-            if rest := self._lag.give_way((time.monotonic() - began) * share, _LONGEST_REST):
-                time.sleep(rest)
             is_slowed = all(isinstance(each, Reply) and each.interval > 1 for each in outcomes)
             if is_slowed and self.queued_bytes < _WORTHWHILE_BYTES:
                 time.sleep(max(0, began + _GATHERING_SECONDS - time.monotonic()))
 
-    def _next_batch(self) -> list[tuple[lanes.Waiting, _Request]]:
+    def _next_batch(self) -> list[_Request]:
         """Wait for requests, and take some. An empty batch means stop."""
         with self._changed:
             self._changed.wait_for(lambda: self._lanes or self._stopping)
@@ -195,7 +189,7 @@ class Writer:
         has_a_suspect = any(map(_IS_SUSPECT, request))
         in_a_stop = self._pacer.stop_interval(min(intervals, default=0), interval, has_a_suspect)
         if intervals:
-            sender = Sender(tuple(intervals), is_hurried=has_a_suspect and in_a_stop == 1)
+            sender = Sender(tuple(intervals), is_hurried=in_a_stop < interval / 2)
             self._senders.learn(map(_PROCESS, request), sender)
         return Reply(interval, stored.receipts, None, cadence.details_interval(interval), in_a_stop)
 
@@ -224,14 +218,6 @@ def _decoded(request: _Request) -> list[Arrival] | Exception:
     for arrival in arrivals if request.follows_an_announcement else ():
         arrival.is_amiss |= arrival.is_suspect  # Only an unusual stop is announced.
     return arrivals
-
-
-def _largest_share(batch: list[lanes.Waiting]) -> float:
-    """Return the fraction of a batch's bytes that came from its busiest world."""
-    sizes: Counter[int] = Counter()
-    for waiting in batch:
-        sizes[waiting.key.world] += waiting.size
-    return max(sizes.values()) / max(1, sizes.total())
 
 
 def _answer(answered: list[tuple[_Request, Reply | Exception]]) -> None:

@@ -88,7 +88,7 @@ class Housekeeper:
         waited = now - min(self._waiting_since.values(), default=now)
         if self._lag.has_backlog and waited < _LONGEST_DELAY:
             pause = max(pause, min(4 * took, _LONGEST_PAUSE))
-        return max(pause, self._lag.give_way(4 * took, _LONGEST_PAUSE))
+        return pause
 
     def _roll_up_due(self, backlog: dict[int, int], now: float) -> bool:
         """Roll up the worlds that have waited longest, for a while. Return whether more wait."""

@@ -226,7 +226,8 @@ def _read_ahead(ours: dict[int, worlds.Watched], watches: dict[int, Watch]) -> N
     calm = [(w.read_at, n) for n, w in watches.items() if not (w.is_in_trouble or w.is_unexplained)]
     if due := [(at, n) for at, n in calm if at + pacing.reading_pause(ours[n].size) <= now]:
         _, number = min(due)
-        watches[number].read_ahead(number)
+        with suppress(Exception):  # Its next check meets the same error, and logs it.
+            watches[number].read_ahead(number)
 
 
 def _is_urgent(world: worlds.Watched, watch: Watch, settings: Settings, now: float) -> bool:

@@ -19,7 +19,6 @@ from typing import NamedTuple
 
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.report.limits import LONGEST_INTERVAL, stale_after
-from rankpulse.threads import DiagnosisLag
 
 DEFAULT_REPORT_RATE = 2400  # Reports a second, from all ranks together.
 _INTERVAL_STEP = 0.5  # Intervals are multiples of this many seconds.
@@ -115,8 +114,8 @@ def budget_pause(cost: float, cost_before: float) -> float:
 class Drawings:
     """When one world's view is drawn again, though its verdict has not changed."""
 
-    def __init__(self, lag: DiagnosisLag) -> None:
-        self._lag, self._drawn_at, self._cost = lag, -math.inf, 0.0
+    def __init__(self) -> None:
+        self._drawn_at, self._cost = -math.inf, 0.0
 
     def note(self, began: float, cost: float) -> None:
         """Record a drawing that `began` at this monotonic time."""
@@ -134,8 +133,7 @@ class Drawings:
         if is_unexplained and self._cost > _COSTLY_DRAWING:
             return False
         calm = max(min(0.9 * interval, _OLDEST_VIEW), self._cost / _CALM_DRAWING_SHARE)
-        pause = min(calm, _OLDEST_VIEW) if is_in_trouble else calm
-        return age >= max(pause, self._lag.give_way(math.inf, _OLDEST_VIEW))
+        return age >= (min(calm, _OLDEST_VIEW) if is_in_trouble else calm)
 
 
 def allowing_for(settings: Settings, interval: float) -> Settings:

@@ -73,7 +73,7 @@ class Watch:
         # When its report interval last changed. A 429 just before the first check must count.
         self._paced_at = time.time() - 10
         self._drawn_outcome: object = None  # The state and failure that the stored view shows.
-        self._drawings = pacing.Drawings(self._context.lag)
+        self._drawings = pacing.Drawings()
         self._gauges_due = 0.0  # When the next reading of its memory and GPUs is due.
         self._view: view.View | None = None
         self._drawn_groups: int | None = None  # The revision of the groups that it shows.
@@ -110,6 +110,7 @@ class Watch:
             aborted=bool(earlier and earlier.aborted_at),
             settings=settings,
             others_heard_at=others_heard_at,
+            refused_at=row.refused_at,
             listening_since=max(listening_since, row.refused_at, row.resumed_at),
         )
         found = diagnose(world, now, siblings)

@@ -112,13 +112,21 @@ class Activity:
         before = procfs.cpu_seconds(self._native_thread, of_thread=True)
         return procfs.cpu_seconds(self._native_thread, of_thread=True) > before
 
+    def sign_of_life(self, now: float, moved_at: float) -> State:
+        """Return what a witness needs, should the rank freeze before its next report."""
+        state: State = {"still": round(now - moved_at, 2), "phase": self._named_phases.latest}
+        return state | self._expectation()
+
+    def _expectation(self) -> State:
+        seconds = self._named_phases.expected_for()
+        return {} if seconds is None else {"expected_for": round(seconds, 2)}
+
     def payload(self, now: float, moved_at: float, in_world: bool) -> State:
         """Return the thread's part of a report's state. `moved_at` is the last progress."""
         payload: State = {"still": round(now - moved_at, 2)}
         if self._phase:
             payload |= {"phase": self._phase, "phase_for": round(now - self._phase_since, 2)}
-        if (expected_for := self._named_phases.expected_for()) is not None:
-            payload["expected_for"] = round(expected_for, 2)
+        payload |= self._expectation()
         if python_stack.in_collective(self.stack):
             payload["in_collective"] = True
         is_still = now - moved_at >= STILL_AFTER

@@ -19,11 +19,13 @@ from rankpulse.agent.rank.report_builder import ReportBuilder
 from rankpulse.agent.rank.sampler import Sampler
 from rankpulse.agent.rank.span_watch import SpanWatch
 from rankpulse.agent.transport.channel import Channel
+from rankpulse.agent.transport.outbox import encode
 from rankpulse.agent.transport.outcomes import (
     ChildStack,
     Hurry,
     Outcome,
     Receipt,
+    SpokenFor,
     Undelivered,
     WitnessLost,
 )
@@ -35,6 +37,7 @@ from rankpulse.report.limits import STILL_AFTER
 EXIT_DEADLINE = 2.0
 # A wake-up this long after the last tick is a tick too, even if no report is due.
 _TICK_SPACING = 0.4
+_OVERSLEPT = 1.5  # After a sleep this long, the witness may have reported it as frozen.
 # A withdrawn standby ends this much later, so that its successor has reported by then.
 # Otherwise the server would see a job whose only process has finished.
 _HANDOVER = 1.0
@@ -90,12 +93,13 @@ class Reporter:
                 look_at = span_watch.look(sampler.activity.thread)
             if woken or woke_at >= min(tick_at, ticked_at + _TICK_SPACING):
                 with guard.harmless(), descriptors.at_work:
-                    self._tick(urgent=woken)
+                    self._tick(urgent=woken, overslept=woke_at - slept_at > _OVERSLEPT)
                 ticked_at, tick_at = woke_at, self._next_tick(woke_at)
             if woke_at >= self._life_due:
                 self._life_due = woke_at + LIFE_SPACING
                 with guard.harmless(), descriptors.at_work:
-                    self._channel.show_life(sampler.now - sampler.moved_at)
+                    state = sampler.activity.sign_of_life(sampler.now, sampler.moved_at)
+                    self._channel.show_life(encode(state))
             wake_at = min(pacing.due, tick_at, look_at, self._life_due)
             events.sleep(max(0.001, wake_at - time.monotonic()))
 
@@ -112,9 +116,9 @@ class Reporter:
         moments = self._schedule.due, still_at
         return min((moment for moment in moments if moment > now), default=now + _TICK_SPACING)
 
-    def _tick(self, urgent: bool) -> None:
+    def _tick(self, urgent: bool, overslept: bool) -> None:
         """Take the server's answers, sample the rank, and report if there is reason to."""
-        is_needed = urgent or self._was_still or self._events.raised
+        is_needed = urgent or overslept or self._was_still or self._events.raised
         if (
             self._sampler.note_stepping()
             and not is_needed
@@ -123,7 +127,7 @@ class Reporter:
             return  # Between reports, all that matters is when the rank last moved.
         for outcome in self._channel.outcomes(self._sampler.now):
             self._take(outcome)
-            urgent |= isinstance(outcome, WitnessLost)
+            urgent |= isinstance(outcome, WitnessLost | SpokenFor)
         self._sampler.sample(self._asked)
         urgent |= self._events.raised is not None
         self._was_still, still = self._sampler.is_still, self._sampler.now - self._sampler.moved_at

@@ -53,11 +53,11 @@ class Channel:
                 return [WitnessLost()]
         return [self._outcomes.get() for _ in range(self._outcomes.qsize())]
 
-    def show_life(self, still: float) -> None:
+    def show_life(self, state: bytes) -> None:
         """Tell the witness, if there is one, that this rank is not frozen."""
         if self._link:
             with suppress(OSError):
-                self._link.show_life(still)
+                self._link.show_life(state)
 
     def announce_stop(self) -> None:
         """Have the witness, if there is one, tell the server that this rank has stopped."""

@@ -47,8 +47,14 @@ class Hurry(NamedTuple):
     every: float
 
 
+class SpokenFor(NamedTuple):
+    """The witness has reported the rank as frozen, so it must report as soon as it runs again."""
+
+    frozen_for: float
+
+
 class WitnessLost:
     """The witness has gone, perhaps with the latest report, so the rank must send another."""
 
 
-Outcome = Receipt | Undelivered | ChildStack | Hurry | WitnessLost
+Outcome = Receipt | Undelivered | ChildStack | Hurry | SpokenFor | WitnessLost

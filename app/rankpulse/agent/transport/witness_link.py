@@ -3,7 +3,7 @@
 They talk over an abstract Unix socket, whose name depends on the user, the pid namespace, the
 server and the job. Each message from the rank is a line: `F` and JSON to describe the files sent
 with it, `S` and the values to hide in its output, `R` and a report, `L` and the last report, `A`
-and its seconds without progress as a sign of life, `U` at an unusual stop, `W` as a standby
+and a little of its state as a sign of life, `U` at an unusual stop, `W` as a standby
 withdraws, or `X` as the interpreter ends. The witness first sends its pid. It then answers each
 report with an empty line as a sign of life, and passes on each outcome as JSON.
 """
@@ -22,7 +22,14 @@ from contextlib import suppress
 from functools import partial
 
 from rankpulse.agent.crash_files import fault_output
-from rankpulse.agent.transport.outcomes import ChildStack, Hurry, Outcome, Receipt, Undelivered
+from rankpulse.agent.transport.outcomes import (
+    ChildStack,
+    Hurry,
+    Outcome,
+    Receipt,
+    SpokenFor,
+    Undelivered,
+)
 from rankpulse.common import package, secrets
 from rankpulse.common.descriptors import keep_socket
 from rankpulse.common.digest import digest
@@ -97,9 +104,9 @@ class WitnessLink:
         self._check_is_ours()
         self._socket.sendall(b"W0\n", socket.MSG_NOSIGNAL)
 
-    def show_life(self, still: float) -> None:
+    def show_life(self, state: bytes) -> None:
         self._check_is_ours()
-        self._socket.sendall(b"A%.2f\n" % still, socket.MSG_NOSIGNAL)
+        self._socket.sendall(b"A%b\n" % state, socket.MSG_NOSIGNAL)
 
     def announce_stop(self) -> None:
         self._check_is_ours()
@@ -134,6 +141,8 @@ class WitnessLink:
                 os.register_at_fork(after_in_child=partial(_allow_tracing, message["witness"]))
             elif "stack" in message:
                 outcomes.append(ChildStack(**message))
+            elif "frozen_for" in message:
+                outcomes.append(SpokenFor(**message))
             elif "every" in message:
                 outcomes.append(Hurry(**message))
             else:

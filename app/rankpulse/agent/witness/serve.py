@@ -25,7 +25,7 @@ _IDLE_SECONDS = 1.0  # How long to stay after the last rank has gone.
 # Seconds between looks at the uplink while a process waits for it, and at a rank that is ending.
 _QUICK_TICK = 0.01
 # How long to keep trying to deliver the last reports to a server that is away.
-_UNDELIVERED_SECONDS = 20.0
+UNDELIVERED_SECONDS = 20.0
 
 
 class Witness:
@@ -64,7 +64,7 @@ class Witness:
                 self._held.pop().close()
             if self._ranks:
                 occupied_at = now
-            elif now - occupied_at > (_IDLE_SECONDS if self._uplink.idle else _UNDELIVERED_SECONDS):
+            elif now - occupied_at > (_IDLE_SECONDS if self._uplink.idle else UNDELIVERED_SECONDS):
                 return
 
     def _poll_ending_ranks(self) -> None:

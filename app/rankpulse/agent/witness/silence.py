@@ -16,6 +16,7 @@ class Silence:
         self._pid = pid
         self.seconds = 0.0
         self.why: str | None = None  # As in `Freeze`, or None while that is undecided.
+        self.is_reported = False
         self._traced_since: float | None = None
         self._worked_at: float | None = None
         self._read_at: float | None = None

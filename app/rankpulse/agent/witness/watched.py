@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from rankpulse.agent.memory.host import HostMemory
 from rankpulse.agent.stacks import phases
 from rankpulse.agent.transport.briefs import MEMORY_HIGH
 from rankpulse.agent.transport.outbox import encode
-from rankpulse.agent.transport.outcomes import Hurry, Receipt, Undelivered
+from rankpulse.agent.transport.outcomes import Hurry, Receipt, SpokenFor, Undelivered
 from rankpulse.agent.transport.schedule import Schedule
 from rankpulse.agent.transport.uplink import Uplink
 from rankpulse.agent.witness import last_moments
@@ -75,7 +76,8 @@ class WatchedRank:
         self._reported_at = self._hung_up_at = 0.0
         # To the server a freeze is a stop like any other, so it is reported on the same schedule.
         self._schedule = Schedule("")
-        self._still: float | None = None  # As its last sign of life gave it, if that is newer.
+        self._answers: deque[Receipt | Hurry] = deque()  # From other threads, for the schedule.
+        self._lately: State = {}  # What it has told in a sign of life since its last report.
         self._hung_up = self._dying = self._exiting = self._exit_withdrawn = False
         self._is_succeeded = False  # It was a standby, and its process now reports as a rank.
         self._send_lock = threading.Lock()
@@ -109,10 +111,8 @@ class WatchedRank:
 
     def take(self, outcome: Receipt | Undelivered | Hurry) -> None:
         """Pass an outcome on to the rank, and note the pace that it sets."""
-        if isinstance(outcome, Receipt):
-            self._schedule.follow(outcome.interval, outcome.stop_interval)
-        elif isinstance(outcome, Hurry):
-            self._schedule.hurry(outcome.every, time.monotonic())
+        if not isinstance(outcome, Undelivered):
+            self._answers.append(outcome)
         self._answer(outcome._asdict())
 
     def check(self, elapsed: float) -> bool:
@@ -127,6 +127,7 @@ class WatchedRank:
                 status.wait_status if status else pidfd.reaped_status(self.exit_signal)
             )
             return False
+        self._follow_answers()
         if self._is_succeeded:
             return True
         self._silence.seconds += elapsed
@@ -155,6 +156,13 @@ class WatchedRank:
         if self.exit_signal is not None:
             os.close(self.exit_signal)
 
+    def _follow_answers(self) -> None:
+        while self._answers:
+            if isinstance(answer := self._answers.popleft(), Hurry):
+                self._schedule.hurry(answer.every, time.monotonic())
+            else:
+                self._schedule.follow(answer.interval, answer.stop_interval)
+
     def _status(self) -> procfs.Status | None:
         """Return the process's status, or None once it is reaped, even if its pid is reused."""
         return procfs.status_if_same(self._pid, self._started)
@@ -168,7 +176,7 @@ class WatchedRank:
             self._exiting = True
             return
         if kind == b"A":
-            self._still, self._silence = float(message), Silence(self._pid)
+            self._lately, self._silence = message, Silence(self._pid)
             self._pyspy.forget()
             return
         if kind == b"U":
@@ -186,7 +194,7 @@ class WatchedRank:
         self._identity = message.get("identity", self._identity)
         if self._report is None:
             self._schedule = Schedule(self._identity.get("host", ""))
-        self._report, self._silence, self._still = message, Silence(self._pid), None
+        self._report, self._silence, self._lately = message, Silence(self._pid), {}
         if self._dying:
             self._dying = False
             self._evidence.forget_fault()
@@ -271,10 +279,12 @@ class WatchedRank:
             }
             # A few calls keep the GIL while they wait for the GPU, so it may not be the culprit.
             thread_in = self._pyspy.thread_in if why == "gil" else None
-            state: State = {"frozen": frozen, "thread_in": thread_in}
-            if self._still is not None:
-                motionless = min(self._still, self._report["state"].get("motionless", 0))
-                state |= {"still": self._still, "motionless": motionless}
+            state: State = {**self._lately, "frozen": frozen, "thread_in": thread_in}
+            if self._lately:
+                state["motionless"] = min(state["still"], self._report["state"]["motionless"])
+            if not self._silence.is_reported:
+                self._silence.is_reported = True
+                self._answer(SpokenFor(seconds)._asdict())
             self._report_for_rank(state, threads)
         if self._schedule.take_announcement():
             self._stops.announce(self.process)

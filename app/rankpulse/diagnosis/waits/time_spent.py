@@ -15,11 +15,11 @@ import msgspec
 
 from rankpulse.diagnosis import wording
 from rankpulse.diagnosis.snapshot import Rank, Sighting, Wait, World
+from rankpulse.report.limits import LONGEST_INTERVAL
 from rankpulse.report.schema import Frame, Thread
 
 _MAX_SIGHTINGS = 16
 _MAX_FRAMES = 12
-_LONGEST_SAMPLE = 30.0  # The most seconds that one report can stand for.
 
 
 def note(wait: Wait, rank: Rank) -> None:
@@ -28,7 +28,7 @@ def note(wait: Wait, rank: Rank) -> None:
         wait.rank, wait.seen_at, wait.sightings = rank.number, rank.seen_at - 1, []
     if rank.seen_at <= wait.seen_at or not (rank.stack and rank.stack_is_current):
         return
-    seconds, wait.seen_at = min(rank.seen_at - wait.seen_at, _LONGEST_SAMPLE), rank.seen_at
+    seconds, wait.seen_at = min(rank.seen_at - wait.seen_at, LONGEST_INTERVAL), rank.seen_at
     state, frames = rank.state, _own(rank.stack)
     others = [each for each in wait.sightings if (each.frames, each.phase) != (frames, state.phase)]
     seconds += _total(wait.sightings) - _total(others)

@@ -10,11 +10,13 @@ from sqlalchemy import Connection, delete, insert, select, update
 from rankpulse.diagnosis.curves.findings import Findings
 from rankpulse.diagnosis.curves.pace import PaceDetector
 from rankpulse.diagnosis.curves.spikes import Losses, SpikeDetector
+from rankpulse.report.limits import LONGEST_INTERVAL
 from rankpulse.store.sql.database import document
 from rankpulse.store.sql.schema import detectors, metrics, worlds
 
 _STEPS_AT_ONCE = 5000
-_PATIENCE = 45.0  # Seconds for which a step waits for ranks that gave the steps before it.
+# Seconds for which a step waits for ranks that gave the steps before it.
+_PATIENCE = 1.5 * LONGEST_INTERVAL
 
 
 class Cursor(msgspec.Struct):
