@@ -59,7 +59,7 @@ CASES = {
     "desync": Case(1, 16_384, "desync"),
     "huge": HUGE,
     "saving": HUGE._replace(fault="checkpoint", everywhere=True),
-    "finish": HUGE._replace(fault=None, watch_for=150),
+    "finish": HUGE._replace(fault=None, watch_for=210),
     "many": Case(200, 64),
     "flood": Case(200, 64),
     "small": Case(3000, 1),
