@@ -276,7 +276,7 @@ async def play(server: Server, name: str) -> None:
         f"the slowest, {slowest}, {p95(times[slowest])} ms\n"
         f"  reports every {fleet.interval} s, sent at most {fleet.late_by:.1f} s late; refused "
         f"{refused(at_start)} requests at the start, and then {refused(fleet.statuses)}"
-        + (f"\n  {state}, with the exits of {fleet.finished:,} hosts" if fleet.finished else "")
+        + (f"\n  {state}, with the exits of {fleet.finished:,} hosts" if not case.fault else "")
         + (f"; to the flood {dict(flooded)}" if flooded else "")
         + (f"\n  its page in Chromium, with the map drawn: {loads}" if loads else ""),
         flush=True,

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from rankpulse.agent.progress import activity
+from rankpulse.agent.progress.named_phases import NamedPhases
 from rankpulse.agent.transport import uplink
 from rankpulse.agent.transport.briefs import Abridger
 from rankpulse.agent.transport.outbox import encode
@@ -156,6 +158,21 @@ def test_a_rank_is_frozen_soon_after_its_last_sign_of_life_however_seldom_it_rep
     assert not freezes
     seen.check(3)
     assert freezes
+
+
+def test_a_sign_of_life_keeps_a_recognised_phase_until_the_job_names_another(monkeypatch):
+    monkeypatch.setattr(activity, "_phase_of", lambda *_: "checkpoint save")
+    named = NamedPhases()
+    named.are_reported, seen = True, activity.Activity(named)
+    seen.sample(0, training=True)
+
+    before = seen.sign_of_life(1, 0)["phase"]
+    with named.within("tokenizing"):
+        during = seen.sign_of_life(2, 0)["phase"]
+        seen.sample(2, training=True)
+
+    assert (before, during) == ("checkpoint save", "tokenizing")
+    assert seen.sign_of_life(3, 0)["phase"] is None
 
 
 def slow_down(server, proxy):

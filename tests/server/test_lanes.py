@@ -20,6 +20,8 @@ from rankpulse.store.world import worlds
 from tests.support.reports import report
 from tests.support.stage import Stage
 
+FROZEN = {"frozen": {"why": "gil", "seconds": 3}}
+
 
 @pytest.fixture
 def listening():
@@ -134,8 +136,11 @@ def test_an_announced_stop_is_checked_first_though_steps_are_long(database, inge
         assert bool(worlds.watched(connection)[0].amiss_at) == is_announced
 
 
-@pytest.mark.parametrize(("state", "status"), [({"exit": {"code": 1}}, 200), ({"exit": None}, 429)])
-def test_an_exit_as_an_agent_encodes_it_gets_past_a_full_lane(client, monkeypatch, state, status):
+@pytest.mark.parametrize(
+    ("state", "status"),
+    [({"exit": {"code": 1}}, 200), ({"exit": {"code": 0}}, 429), ({"exit": None}, 429)],
+)
+def test_a_death_as_an_agent_encodes_it_gets_past_a_full_lane(client, monkeypatch, state, status):
     monkeypatch.setattr(lanes.Lanes, "has_room", lambda self, key, *_: key.is_urgent)
 
     reply = client.post("/api/v1/reports", content=encode({"reports": [alone("a", state=state)]}))
@@ -158,26 +163,42 @@ def test_the_more_are_refused_the_further_their_retries_are_spread(is_urgent, lo
     assert queues.retry_after(other, now=100) == queues.retry_after(crowded, now=120) == 2
 
 
-@pytest.mark.parametrize(
-    ("exit_at", "refused_at", "state"),
-    [(100, 103, "finished"), (100, 50, "lost"), (None, 103, "lost"), (1, 103, "lost")],
-)
-def test_a_job_whose_last_reports_were_refused_has_finished(
-    local_database, exit_at, refused_at, state
-):
-    stage = Stage(local_database, starts_ago=1000)
-    began = stage.now
-    for second in range(101):
+def play_ending(database, exit_at, silent_at, refused_at, last_state=None, saves_until=0):
+    """Rank 0 exits cleanly, rank 1 falls silent, and rank 2 exits with rank 0 or once it has saved.
+
+    Return the world's state in the end, and the kinds of its incidents.
+    """
+    stage = Stage(database, starts_ago=1000)
+    began, ends = stage.now, [exit_at, None, max(exit_at, saves_until)]
+    for second in range(0, 200, 2):
         stage.now = began + second
-        if exit_at is None or second <= exit_at:
-            stage.report([{"exit": {"code": 0}} if second == exit_at else {}, {}], only=0)
-        if second < 100:
-            stage.report([{}, {}], only=1)
-    with local_database.writing() as connection:
-        worlds.mark_rate_limited(connection, {1: began + refused_at})
+        states = [{"exit": {"code": 0}} if second == end else {} for end in ends]
+        states[1] = last_state if last_state and second == silent_at else {}
+        for rank, last in enumerate([exit_at, silent_at, ends[2]]):
+            if second <= last:
+                stage.report(states, only=rank)
+        if second == refused_at - 1:
+            with database.writing() as connection:
+                worlds.mark_rate_limited(connection, {1: began + refused_at})
+        stage.wait()
+    with database.reading() as connection:
+        return worlds.get(connection, 1).state, [each.kind for each in stage.incidents()]
 
-    stage.wait(60)
 
-    with local_database.reading() as connection:
-        assert worlds.get(connection, 1).state == state
-    assert [each.kind for each in stage.incidents()] == ["lost"] * (state == "lost")
+@pytest.mark.parametrize("saves_until", [0, 120])
+def test_a_job_whose_last_reports_were_refused_has_finished(local_database, saves_until):
+    assert play_ending(local_database, 80, 78, 83, saves_until=saves_until) == ("finished", [])
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"exit_at": 80, "silent_at": 76, "refused_at": 79},
+        {"exit_at": 80, "silent_at": 90, "refused_at": 83},
+        {"exit_at": 80, "silent_at": 10, "refused_at": 83},
+        {"exit_at": 2, "silent_at": 80, "refused_at": 83},
+        {"exit_at": 80, "silent_at": 78, "refused_at": 83, "last_state": FROZEN},
+    ],
+)
+def test_a_429_excuses_no_other_silence(local_database, ending):
+    assert play_ending(local_database, **ending) == ("lost", ["lost"])

@@ -10,7 +10,7 @@ from rankpulse.alerts.delivery import DeliveryWorker
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.ingest import arrivals, reports
 from rankpulse.monitor.watch import MonitorContext, Watch
-from rankpulse.report.schema import Batch
+from rankpulse.report.schema import Batch, Report
 from rankpulse.store import alerts, incidents
 from rankpulse.store.world import worlds
 from rankpulse.threads import DiagnosisLag
@@ -54,7 +54,7 @@ class Stage:
 
     def store(self, sent):
         """Store reports that are given as JSON."""
-        batch = msgspec.convert({"reports": list(sent)}, Batch)
+        batch = Batch([msgspec.convert(each, Report) for each in sent])
         with self.database.writing() as connection:
             reports.store(connection, arrivals.of(batch, self.now, 0))
 

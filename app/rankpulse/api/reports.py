@@ -23,9 +23,9 @@ from rankpulse.store.sql.database import UNAVAILABLE
 router = APIRouter(tags=["reporting"])
 _REPORTS, _STOPS = "/api/v1/reports", "/api/v1/stops"
 _MAX_STOP_BYTES = 1024
-# These find the first report's process and any exit without decoding a body, to choose its lane.
+# These find the first report's process and any death without decoding a body, to choose its lane.
 _FIRST_PROCESS = re.compile(rb'"process"\s*:\s*"([^"]{1,100})"')
-_EXIT = b'"exit":{'
+_EXIT, _CLEAN_EXIT = b'"exit":{', b'"exit":{"code":0'
 
 
 class FastPath:
@@ -77,7 +77,8 @@ def _submit(request: Request, body: bytes, rejected: list[Receipt]) -> asyncio.F
 
     process = found[1].decode(errors="replace") if found else ""
     writer: Writer = state.writer
-    return writer.submit(process, decode, len(body), _EXIT in body)
+    has_a_death = _EXIT in body and body.count(_EXIT) > body.count(_CLEAN_EXIT)
+    return writer.submit(process, decode, len(body), has_a_death)
 
 
 @router.post(

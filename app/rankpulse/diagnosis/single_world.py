@@ -156,7 +156,7 @@ def _state(world: World, deaths: Deaths, now: float) -> JobState:
     if deaths.unclean:
         return "cancelled" if deaths.cancelled else "failed"
     if world.alive:
-        return "finished" if world.exits_were_refused else "lost"
+        return "finished" if all(map(world.may_have_finished, world.alive)) else "lost"
     if len(world.ranks) < world.size and now - world.heard_at < world.settings.silence:
         return "running"  # The first report of a short job's other ranks may be on its way.
     return "finished"

@@ -320,17 +320,20 @@ class World:
         """Return for how long no living rank has reported to a server that was listening."""
         return now - max(self.listening_since, self._living_heard_at)
 
-    @property
-    def exits_were_refused(self) -> bool:
-        """Whether ranks began to end as the others fell silent, and reports then got 429.
+    def may_have_finished(self, rank: Rank) -> bool:
+        """Whether a rank was last heard as others began to end, and reports then got 429.
 
         All ranks of a huge job end together, and their witnesses do not outlive them for long.
         """
-        first_exit = min((rank.seen_at for rank in self.ended), default=-math.inf)
-        heard_at = self._living_heard_at
-        return (
-            heard_at - _ENDING_SECONDS < first_exit and max(first_exit, heard_at) <= self.refused_at
-        )
+        ended_at, failure = self._first_exit_at, self.open_failure
+        if rank.state.frozen or (failure and failure.severity == "critical"):
+            return False
+        is_near = -self.settings.silence < rank.seen_at - ended_at < _ENDING_SECONDS
+        return is_near and max(ended_at, rank.seen_at) <= self.refused_at
+
+    @cached_property
+    def _first_exit_at(self) -> float:
+        return min((rank.seen_at for rank in self.ended), default=-math.inf)
 
     @cached_property
     def _living_heard_at(self) -> float:

@@ -2,8 +2,8 @@
 
 Each world has its own queue, called a lane, and a batch takes a request from each lane in turn. A
 job that floods the server then holds up only itself. A world has a second lane for the few requests
-on which a verdict depends: those with an exit, and those of hosts that were hurried because they
-have a suspect. They get through even while the world's other requests are refused.
+on which a verdict depends: those with a death, and those of hosts that were hurried because they
+have a suspect. They do not wait behind the world's other requests.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ MAX_WAIT_SECONDS = 2.0
 # back within `RETURN_SECONDS`, before which it cannot be taken for silent.
 RETRY_AFTER, LONGEST_RETRY_AFTER = 2, 10
 _LONGEST_IF_URGENT = 5  # A witness goes on trying for only 20 s after its last rank has ended.
-# Retries of one lane are spread out to this many a second, or refusing them would fill the core.
+# Within those limits, a lane's retries are this many a second. Refusing them could fill the core.
 _RETRIES_A_SECOND = 200
 
 

@@ -101,7 +101,7 @@ class Writer:
         return may
 
     def submit(
-        self, process: str, decode: Decode, size: int, has_an_exit: bool = False
+        self, process: str, decode: Decode, size: int, has_a_death: bool = False
     ) -> asyncio.Future[Reply]:
         """Queue a request of `size` bytes and return its answer's future, or raise `RateLimited`.
 
@@ -109,7 +109,7 @@ class Writer:
         never wait behind a burst of reports.
         """
         sender, now = self._senders.of(process), time.monotonic()
-        key = lanes.Key(sender.worlds[0], sender.is_hurried or has_an_exit)
+        key = lanes.Key(sender.worlds[0], sender.is_hurried or has_a_death)
         with self._changed:
             is_stuck = now - (self._committing_since or now) > lanes.MAX_WAIT_SECONDS
             if not is_stuck and self._lanes.has_room(key, size, now):

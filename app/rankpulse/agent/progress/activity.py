@@ -49,6 +49,7 @@ class Activity:
         self.stack: list[python_stack.Location] = []
         self._named_phases = named_phases
         self._phase: str | None = None
+        self._named: str | None = None  # The job's own name for its phase at the last sample.
         self._phase_since = 0.0
         self._worked_at = 0.0
         self._work = WorkMeter()
@@ -85,8 +86,9 @@ class Activity:
             phase = _phase_of(stack, training)
         if stack != self.stack:
             self.stack, self._worked_at = stack, now
-        if (named := self._named_phases.latest) is not None:
-            phase = named
+        self._named = self._named_phases.latest
+        if self._named is not None:
+            phase = self._named
         if phase != self._phase:
             self._phase, self._phase_since = phase, now
 
@@ -114,7 +116,9 @@ class Activity:
 
     def sign_of_life(self, now: float, moved_at: float) -> State:
         """Return what a witness needs, should the rank freeze before its next report."""
-        state: State = {"still": round(now - moved_at, 2), "phase": self._named_phases.latest}
+        state: State = {"still": round(now - moved_at, 2), "phase": self._phase}
+        if (named := self._named_phases.latest) != self._named:
+            state |= {"phase": named, "phase_for": 0}
         return state | self._expectation()
 
     def _expectation(self) -> State:

@@ -37,7 +37,7 @@ from rankpulse.report.limits import STILL_AFTER
 EXIT_DEADLINE = 2.0
 # A wake-up this long after the last tick is a tick too, even if no report is due.
 _TICK_SPACING = 0.4
-_OVERSLEPT = 1.5  # After a sleep this long, the witness may have reported it as frozen.
+_OVERSLEPT = 1.5  # After a sleep this long, the witness may have reported a freeze.
 # A withdrawn standby ends this much later, so that its successor has reported by then.
 # Otherwise the server would see a job whose only process has finished.
 _HANDOVER = 1.0

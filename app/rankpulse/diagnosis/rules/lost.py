@@ -28,6 +28,7 @@ def find(world: World, waits: Waits, now: float) -> Verdict | None:
     else:
         silent = [rank for rank in world.alive if world.is_silent(rank)]
         silent = [rank for rank in silent if world.heard_at - rank.seen_at >= RETURN_SECONDS]
+        silent = [rank for rank in silent if not world.may_have_finished(rank)]
         subject = wording.who(silent) if silent else ""
         evidence = "No rank waits for them, so they may be training and only unable to report."
     if not silent:
