@@ -1,6 +1,7 @@
 """What a still rank reports of its other threads, its children, its locks and its terminal."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -163,7 +164,8 @@ def test_what_else_a_rank_is_blocked_on_is_told(server, start_rank, code):
 
 
 EXITS = {
-    "a thread": ("start(until, 'go')", "at exit for another thread, which is waiting in until"),
+    # The thread polls, so it may be seen in its sleep or between two.
+    "a thread": ("start(until, 'go')", "at exit for .*thread.*, which is (waiting )?in until"),
     # Registered with libc, so it runs after Python has shut down and the rank has said its last.
     "native code": (
         "libc = ctypes.CDLL(None); libc.strdup.restype = ctypes.c_void_p\n"
@@ -179,7 +181,7 @@ def test_a_rank_that_does_not_exit_is_a_stall_until_it_does(processes, start_ran
     server, (code, words) = Server(processes), EXITS[what]
     rank = start_rank(server.url, HELPERS + code, env={"RANKPULSE_IDLE_WARNING": 3})
 
-    assert words in server.wait_for_incident(kind="stall", culprits=[0])["summary"]
+    assert re.search(words, server.wait_for_incident(kind="stall", culprits=[0])["summary"])
     (processes.folder / "go").touch()
 
     assert rank.wait(60) == 0

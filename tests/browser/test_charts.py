@@ -65,7 +65,8 @@ def test_a_zoom_loads_exact_values_and_rescales(page, plot):
 
 def test_marks_sit_on_their_step_and_the_values_can_be_had(page, plot):
     assert plot.evaluate(TRACE, "NaN")["x"] == [201]
-    assert plot.evaluate("plot => plot.layout.shapes.map(shape => shape.x0)") == [201]
+    marked = plot.evaluate("plot => plot.layout.shapes.map(shape => shape.x0)")
+    assert sorted(marked) in ([201], [201, 1234])  # The spike's advisory comes some seconds later.
 
     page.get_by_label("Log scale").check()
     assert plot.evaluate("plot => plot.layout.yaxis.type") == "log"
