@@ -3,9 +3,11 @@
 python -m benchmarks.ageing [TEXT]   # With TEXT, only the addresses that contain it.
 
 The old one has 20,000 jobs over 90 days, 100,000 incidents, and a job of 1,000,000 steps. Its rows
-are copies of those that one played crash has left.
+are copies of those that one played crash has left. Another job crashes before each load, so that
+no page finds the database as it left it.
 """
 
+import itertools
 import math
 import random
 import sys
@@ -13,9 +15,10 @@ import tempfile
 import time
 
 from fastapi.testclient import TestClient
-from sqlalchemy import Connection, Table, insert, select, update
+from sqlalchemy import Connection, Table, func, insert, select, update
 
 from rankpulse.alerts.destination import Destination
+from rankpulse.cli.serve import tune_process
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.goodput import bookkeeper
 from rankpulse.server import create_app
@@ -29,6 +32,7 @@ from tests.support.stage import Stage
 JOBS, INCIDENTS_A_JOB, STEPS, DAYS = 20_000, 5, 1_000_000, 90
 NAMES = ["grad_norm", "loss", "lr", "step_time"]
 MOST_MILLISECONDS, MOST_GROWTH = 200, 2
+OLD = {"changed_at": 0}
 OF_THE_LONG_JOB = (
     "",
     "/ranks",
@@ -97,13 +101,13 @@ def fill(database: Database, scale: float) -> None:
             ],
         )
         copy(connection, schema.worlds, [{"id": n, "job_id": n, "watched": False} for n in jobs])
-        copy(connection, schema.accounts, [{"id": n, **about[n]} for n in jobs])
+        copy(connection, schema.accounts, [{"id": n, **about[n], **OLD} for n in jobs])
         copy(
             connection,
             schema.incidents,
             [
                 {"id": i, "job_id": n, "world_id": n, "job_name": f"job{n % 900}", **about[n]}
-                | {"opened_at": began[n] + 60 * k, "ended_at": began[n] + 60 * k + 9}
+                | {"opened_at": began[n] + 60 * k, "ended_at": began[n] + 60 * k + 9, **OLD}
                 | {"resolved_at": began[n] + 60 * k + 20 if k < INCIDENTS_A_JOB - 1 else None}
                 for n, i, k in faults
             ],
@@ -134,7 +138,7 @@ def fill(database: Database, scale: float) -> None:
         connection.execute(schema.metrics.delete())
         for name in NAMES:
             connection.execute(insert(schema.metrics), [summary(name, n) for n in range(steps)])
-        long = {"step": steps - 1, "metric_names": document(NAMES)}
+        long = {"step": steps - 1, "metric_names": document(NAMES), "watched": False}
         connection.execute(update(schema.worlds).where(schema.worlds.c.id == 1).values(long))
         while tiers.extend(connection, 1):
             pass
@@ -150,8 +154,8 @@ def summary(name: str, step: int) -> dict:
     return {"world_id": 1, "name": name, "step": step, "mean": mean, **low, **high, **counts}
 
 
-def measure(scale: float, addresses: list[str]) -> dict[str, float]:
-    """Return the milliseconds of CPU that each address takes, as the least of three loads."""
+def measure(scale: float, addresses: list[str]) -> dict[str, tuple[float, float]]:
+    """Return the milliseconds of CPU of each address's first load, and the least of three more."""
     with tempfile.TemporaryDirectory() as folder:
         database = Database(f"{folder}/old.db")
         database.migrate()
@@ -159,12 +163,19 @@ def measure(scale: float, addresses: list[str]) -> dict[str, float]:
         slack = Destination(name="slack", type="slack", url="http://127.0.0.1:1")
         client = TestClient(create_app(database, Settings(), destinations=[slack]))
 
+        tune_process()
+        stage, names = Stage(database, starts_ago=1000), map(str, itertools.count())
+
         def load(address: str) -> float:
+            Attempt(stage, name := next(names), run=name).train(1).crash()
+            with database.reading() as connection:
+                newest = connection.scalar(select(func.max(schema.jobs.c.id)))
+            bookkeeper.draw_up(database, newest, stage.now)
             began = time.process_time()
             client.get(address).raise_for_status()
             return 1000 * (time.process_time() - began)
 
-        found = {address: min(load(address) for _ in range(3)) for address in addresses}
+        found = {each: (load(each), min(load(each) for _ in range(3))) for each in addresses}
         rows = int(STEPS * scale)
         exported = load("/api/v1/jobs/1/metrics.csv?name=loss")
         print(f"metrics.csv?name=loss, {rows:,} rows: {1000 * exported / rows:.1f} us a row")
@@ -174,12 +185,14 @@ def measure(scale: float, addresses: list[str]) -> dict[str, float]:
 def main() -> int:
     addresses = [each for each in ADDRESSES if "".join(sys.argv[1:]) in each]
     small, large = measure(0.1, addresses), measure(1, addresses)
-    missed = [a for a in addresses if large[a] > min(MOST_MILLISECONDS, MOST_GROWTH * small[a])]
-    print(f"{'a tenth':>8} {'whole':>8}")
+    missed = False
+    print(f"{'a tenth':>8} {'whole':>8} {'at first':>8}")
     for address in addresses:
-        mark = "  MISSED" * (address in missed)
-        print(f"{small[address]:5.0f} ms {large[address]:5.0f} ms  {address}{mark}")
-    return int(bool(missed))
+        (_, tenth), (first, whole) = small[address], large[address]
+        misses = max(first, whole) > MOST_MILLISECONDS or whole > MOST_GROWTH * tenth
+        print(f"{tenth:5.0f} ms {whole:5.0f} ms {first:5.0f} ms  {address}{'  MISSED' * misses}")
+        missed |= misses
+    return int(missed)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -42,9 +43,12 @@ from rankpulse.api import (
     uploads,
 )
 from rankpulse.diagnosis.settings import Settings
+from rankpulse.goodput.fleet import Ledger
 from rankpulse.ingest.listening import Listening
 from rankpulse.ingest.writer import Writer
 from rankpulse.monitor.monitor import Monitor
+from rankpulse.store.hosts import HostCounts
+from rankpulse.store.kept import Kept
 from rankpulse.store.sql.database import UNAVAILABLE, Database
 from rankpulse.threads import DiagnosisLag
 from rankpulse.web import addresses, cluster, errors, job, pages, signin, upload
@@ -117,7 +121,8 @@ def create_app(
     app.state.database, app.state.settings = database, settings
     app.state.writer, app.state.monitor, app.state.listening = writer, monitor, listening
     app.state.access, app.state.token_cache = access, TokenCache(database)
-    app.state.dispatcher = dispatcher
+    app.state.dispatcher, app.state.host_counts = dispatcher, Kept(HostCounts)
+    app.state.ledgers = {simulated: Kept(partial(Ledger, simulated)) for simulated in (False, True)}
     app.router.redirect_slashes = False  # Its redirects would leave a proxy's path prefix.
     # The middleware that is added last sees a request first.
     app.add_middleware(addresses.WithoutEmptyFields)

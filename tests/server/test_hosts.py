@@ -3,55 +3,16 @@
 import time
 
 import pytest
-from fastapi.testclient import TestClient
 from sqlalchemy import func, update
 
 from rankpulse.access.policy import scope_needed
-from rankpulse.diagnosis.settings import Settings
-from rankpulse.server import create_app
-from rankpulse.store import blame, hosts
+from rankpulse.store import blame, recent_blames
 from rankpulse.store.sql.schema import blames, incidents
+from tests.support.fleet import ECC, SEGV, Fleet
 from tests.support.reports import report
-from tests.support.stage import Stage
 
-SEGV = {"signal": "SIGSEGV"}
-ECC = {"code": 1, "error": "RuntimeError: CUDA error: uncorrectable ECC error encountered"}
 ASSERT = {"code": 1, "error": "RuntimeError: CUDA error: device-side assert triggered"}
 WAITING = {"key": "g", "seq": 12, "still": 400, "pending": {"op": "ALLREDUCE", "seq": 12}}
-
-
-class Fleet:
-    """Plays jobs of two ranks, of which the second has a fault."""
-
-    def __init__(self, database):
-        self.stage, self.client = Stage(database), TestClient(create_app(database, Settings()))
-        self.stage.now -= 3600
-        self.launches = 0
-
-    def play(self, state, host="gpu09", kind="slurm", cluster="east", peer=None, **job):
-        self.launches += 1
-        self.stage.now += 20
-        run, now = f"run{self.launches}", self.stage.now
-        about = {"job": {"name": run, **job}, "world": {"rendezvous": run, "restarts_job": True}}
-        place = {"host": host, "host_kind": kind, "cluster": cluster}
-        self.stage.store(
-            [
-                report(0, now, run, peer, **about),
-                report(1, now, run, state, identity=place, **about),
-            ]
-        )
-        self.stage.wait(2)
-
-    def dies(self, end, *place, times=1, **job):
-        for _ in range(times):
-            self.play({"exit": end}, *place, **job)
-
-    def hosts(self, **query):
-        return self.client.get("/api/v1/hosts", params=query).raise_for_status().json()
-
-    def at_fault(self, job=1):
-        with self.stage.database.reading() as connection:
-            return hosts.nodes_at_fault(connection, job)
 
 
 @pytest.fixture
@@ -187,7 +148,7 @@ def test_a_ranks_page_shows_its_node_pod_and_memory(fleet):
 
 
 def test_a_period_with_more_blames_than_are_counted_says_so(fleet, monkeypatch):
-    monkeypatch.setattr(hosts, "MAX_BLAMES", 2)
+    monkeypatch.setattr(recent_blames, "MAX_BLAMES", 2)
     fleet.dies(SEGV, times=2)
     assert fleet.hosts()["counted_since"] is None
     assert "too many incidents" not in fleet.client.get("/hosts").text
@@ -202,7 +163,7 @@ def test_a_period_with_more_blames_than_are_counted_says_so(fleet, monkeypatch):
 
 def test_each_node_is_spelled_as_its_agent_did_however_many_there_are(fleet, monkeypatch):
     monkeypatch.setattr(blame, "_IDS_AT_ONCE", 2)
-    monkeypatch.setattr(hosts, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(recent_blames, "_ROWS_AT_ONCE", 2)
     for host in ("a.old", "a.new", "b.org", "c", "d.org", "e.net"):
         fleet.dies(SEGV, host)
 
@@ -210,9 +171,12 @@ def test_each_node_is_spelled_as_its_agent_did_however_many_there_are(fleet, mon
 
 
 def test_half_of_a_jobs_faults_on_one_node_still_follow_the_job(fleet):
+    held = recent_blames.RecentBlames()
+
     def at_fault():
         with fleet.stage.database.reading() as connection:
-            return hosts.at_fault_by_incident(connection, 0)
+            held.update(connection, 0, 0)
+        return {number: found for number in range(9) if (found := held.at_fault(number))}
 
     for host in "aab":
         fleet.dies(SEGV, host, name="llama")

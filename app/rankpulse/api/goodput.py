@@ -9,10 +9,12 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from msgspec.structs import replace
+from sqlalchemy import Connection
 
 from rankpulse.api import csv_files
 from rankpulse.api.common import Db, FoundJob, Limit, Moment, json_reply, replies
 from rankpulse.goodput import bookkeeper, fleet, summary
+from rankpulse.store.kept import Kept
 from rankpulse.store.sql.database import UNAVAILABLE
 
 router = APIRouter(prefix="/api/v1", tags=["goodput"])
@@ -29,7 +31,17 @@ def _find_goodput(request: Request, db: Db, job: FoundJob) -> summary.Goodput:
 FoundGoodput = Annotated[summary.Goodput, Depends(_find_goodput)]
 
 
+def fleet_between(
+    request: Request, db: Connection, since: float, until: float, simulated: bool
+) -> fleet.Fleet:
+    """Return the hours between two times, from the ledger that the server keeps."""
+    kept: Kept[fleet.Ledger] = request.app.state.ledgers[simulated]
+    with kept.borrow() as (ledger, changed_since):
+        return ledger.between(db, since, until, changed_since)
+
+
 def _find_fleet(
+    request: Request,
     db: Db,
     since: Moment = None,
     until: Moment = None,
@@ -40,7 +52,7 @@ def _find_fleet(
     start = end - DEFAULT_DAYS * 86400 if since is None else since
     if start >= end:
         raise HTTPException(422, "`since` must be before `until`")
-    return fleet.between(db, start, end, simulated)
+    return fleet_between(request, db, start, end, simulated)
 
 
 FoundFleet = Annotated[fleet.Fleet, Depends(_find_fleet)]

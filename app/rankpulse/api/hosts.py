@@ -38,6 +38,7 @@ class Hosts(msgspec.Struct):
 
 
 def _find_hosts(
+    request: Request,
     db: Db,
     days: Annotated[int, Query(ge=1, le=3650)] = 30,
     min_jobs: Annotated[int, Query(ge=1, le=1000)] = 2,
@@ -47,7 +48,8 @@ def _find_hosts(
 ) -> Hosts:
     """Return the page of culprit hosts that the query asks for."""
     since = time.time() - days * 86400
-    culprits = hosts.culprits(db, since)
+    with request.app.state.host_counts.borrow() as (counts, changed_since):
+        culprits = counts.culprits(db, since, changed_since)
     found = [host for host in culprits.hosts if cluster in ("", host.cluster)]
     lists = hosts.exclusions(found, min_jobs)
     end = (cursor or 0) + limit

@@ -164,7 +164,7 @@ def serve(
     print(f"rankpulse is at {url} (database: {database})\n{welcome}", end="", flush=True)
     _warn_about(database)
     when_listening(url, database)
-    _tune_process()
+    tune_process()
     uvicorn.Server(config).run([listener])
 
 
@@ -198,7 +198,7 @@ def _warn_about(database: Database) -> None:
             log.warning("this clock is %.1f s off the database's. Replicas' must agree.", skew)
 
 
-def _tune_process() -> None:
+def tune_process() -> None:
     """Set the garbage collector, the GIL and the limit on open files for a busy server."""
     # Reports make many objects and few reference cycles, so garbage is collected seldom.
     gc.freeze()

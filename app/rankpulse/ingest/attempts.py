@@ -21,9 +21,9 @@ from sqlalchemy import Connection, bindparam, delete, func, insert, select, upda
 from rankpulse.ingest.runs import EarlierJob
 from rankpulse.report.schema import Identity
 from rankpulse.report.vocabulary import DRIVER, RAY_TRAIN_WORKER
-from rankpulse.store import search
+from rankpulse.store import accounts, search
 from rankpulse.store.sql.database import document
-from rankpulse.store.sql.schema import accounts, alerts, incidents, jobs, launches, worlds
+from rankpulse.store.sql.schema import alerts, incidents, jobs, launches, worlds
 from rankpulse.store.world.worlds import SET_ASIDE
 
 _LAUNCHED = (
@@ -223,5 +223,5 @@ def _merge(connection: Connection, job_id: int, into: int) -> None:
     connection.execute(update(jobs).where(both).values(muted_until=muted_until))
     for table in (worlds, launches, incidents, alerts):
         connection.execute(update(table).where(table.c.job_id == job_id).values(job_id=into))
-    for table in (jobs, accounts):
-        connection.execute(delete(table).where(table.c.id == job_id))
+    accounts.empty(connection, job_id)
+    connection.execute(delete(jobs).where(jobs.c.id == job_id))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Sequence, Set
 from typing import Any, Literal, get_args
 
 import msgspec
-from sqlalchemy import Connection, case, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, case, delete, func, insert, or_, select, true, union_all, update
 
 from rankpulse.store.jobs import Job
 from rankpulse.store.sql.database import document, upsert
@@ -104,6 +105,7 @@ def save(
         "through": job.heard_at,
         "drawn_up_at": now,
         "hosts": document(hosts),
+        "changed_at": time.time(),  # An upsert does not set it by itself.
     }
     row = upsert(connection, accounts).values(id=job.id, **values)
     connection.execute(row.on_conflict_do_update(index_elements=["id"], set_=values))
@@ -113,18 +115,40 @@ def save(
         connection.execute(insert(periods), rows)
 
 
-def totals(connection: Connection, since: float, until: float, simulated: bool) -> list[Any]:
-    """Add up the `device_seconds` between two times.
+def empty(connection: Connection, job_id: int) -> None:
+    """Remove the periods of a job that has been merged into another, which takes them over."""
+    connection.execute(delete(periods).where(periods.c.account_id == job_id))
+    connection.execute(update(accounts).where(accounts.c.id == job_id).values(hosts="{}"))
+
+
+def changed(connection: Connection, changed_since: float, since: float, until: float) -> set[int]:
+    """Return the ids of the accounts whose totals may be out of date.
+
+    They or their incidents have changed, or they have a period between the two times.
+    """
+    queries = (
+        select(accounts.c.id).where(accounts.c.changed_at >= changed_since),
+        select(incidents.c.job_id).where(incidents.c.changed_at >= changed_since),
+        select(periods.c.account_id).where(*_between(since, until)),
+    )
+    return set(connection.scalars(union_all(*queries)))
+
+
+def totals(
+    connection: Connection, since: float, until: float, simulated: bool, ids: Set[int] | None
+) -> list[Any]:
+    """Add up the `device_seconds` between two times, of the accounts with `ids` or of all.
 
     There is a row for each `account_id`, `attempt`, `activity` and `incident_id`. It has these,
-    the incident's `kind` and the sum, in that order.
+    the incident's `kind`, when its first period began, and the sum, in that order.
     """
     by = [*periods.c["account_id", "attempt", "activity", "incident_id"], incidents.c.kind]
     query = (
-        select(*by, _device_seconds(since, until).label("device_seconds"))
+        select(*by, func.min(periods.c.began_at), _device_seconds(since, until))
         .select_from(periods.join(accounts))
         .outerjoin(incidents, incidents.c.id == periods.c.incident_id)
         .where(*_between(since, until), accounts.c.simulated == simulated, periods.c.devices > 0)
+        .where(true() if ids is None else periods.c.account_id.in_(ids))
     )
     return list(connection.execute(query.group_by(*by)).all())
 
@@ -145,10 +169,12 @@ def _device_seconds(since: float, until: float) -> Any:
     return func.sum((ended_at - began_at) * periods.c.devices)
 
 
-def active(connection: Connection, since: float, until: float) -> dict[int, Account]:
-    """Return the accounts that have a period between two times, by id."""
-    its_periods = select(periods.c.account_id).where(*_between(since, until))
-    query = select(*accounts.c[Account.__struct_fields__]).where(accounts.c.id.in_(its_periods))
+def active(
+    connection: Connection, since: float, until: float, ids: Set[int] | None
+) -> dict[int, Account]:
+    """Return the accounts with `ids`, or all that have a period between two times, by id."""
+    chosen = select(periods.c.account_id).where(*_between(since, until)) if ids is None else ids
+    query = select(*accounts.c[Account.__struct_fields__]).where(accounts.c.id.in_(chosen))
     return {
         row.id: Account(
             id=row.id,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 
 import msgspec
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, insert, select, update
 
 from rankpulse.diagnosis.node_faults import Suspect
 from rankpulse.store.sql.schema import blames, cleared_hosts, incidents
@@ -41,6 +42,8 @@ def record(
 ) -> None:
     """Replace the hosts and devices that an incident blames with those of `suspects`."""
     connection.execute(delete(blames).where(blames.c.incident_id == incident_id))
+    its = update(incidents).where(incidents.c.id == incident_id)
+    connection.execute(its.values(changed_at=time.time()))
     rows = {
         (canonical(identity.host), identity.device): {
             "incident_id": incident_id,

@@ -10,8 +10,7 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse
 
 from rankpulse.api.common import Db
-from rankpulse.api.goodput import DEFAULT_DAYS, FoundGoodput
-from rankpulse.goodput import fleet
+from rankpulse.api.goodput import DEFAULT_DAYS, FoundGoodput, fleet_between
 from rankpulse.web import periods
 from rankpulse.web.rendering import render
 
@@ -38,8 +37,8 @@ def fleet_page(
     since = since or until - days * periods.DAY
     if since >= until:
         raise HTTPException(422, "the period's first day comes after its last")
-    found = fleet.between(db, since, until, simulated=False)
-    if not found.used and (demo := fleet.between(db, since, until, simulated=True)).used:
+    found = fleet_between(request, db, since, until, simulated=False)
+    if not found.used and (demo := fleet_between(request, db, since, until, simulated=True)).used:
         found = demo
     query = {"since": int(since), "until": int(until) + (not last), "simulated": found.simulated}
     return render(

@@ -1,5 +1,7 @@
 """The tables. Times are the server's, in seconds since the epoch. Documents are JSON text."""
 
+import time
+
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -27,6 +29,11 @@ metadata = MetaData(
 )
 # SQLite numbers rows only in a column that is exactly INTEGER.
 Id = BigInteger().with_variant(Integer(), "sqlite")
+
+
+def _changed_at() -> Column[float]:
+    """Return the column by which a `Kept` tally finds what has changed. Old rows have null."""
+    return Column("changed_at", Double, default=time.time, onupdate=time.time, index=True)
 
 
 def _parent(name: str, *, primary_key: bool = False) -> Column[int]:
@@ -323,6 +330,7 @@ accounts = Table(
     Column("through", Double, nullable=False),  # The job's `heard_at` when it was drawn up.
     Column("drawn_up_at", Double, nullable=False),
     Column("hosts", Text, nullable=False),  # By attempt, each host's number of devices.
+    _changed_at(),
 )
 
 # What a job did from one moment to another. A job's periods follow each other without a gap.
@@ -383,6 +391,7 @@ incidents = Table(
     Column("culprit_hosts", Text, nullable=False, server_default="[]"),
     Column("silent", Boolean, nullable=False, server_default=false()),
     Column("job_deleted_at", Double),
+    _changed_at(),
     # It has all that counting blames needs, so that the large rows are not read.
     Index(
         "ix_incidents_by_time", "opened_at", "id", "job_id", "job_name", "simulated", "recovered"

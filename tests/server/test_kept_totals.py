@@ -1,0 +1,126 @@
+"""Hosts and GPU-hours read only what has changed, and still give what counting afresh gives."""
+
+import itertools
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from rankpulse.goodput import fleet as hours
+from rankpulse.ingest import attempts
+from rankpulse.store import accounts, blame, hosts, incidents, jobs, kept, recent_blames
+from rankpulse.store.cleanup.deletion import delete_job
+from rankpulse.store.kept import Kept
+from tests.support.fleet import ECC, SEGV, Fleet
+
+
+@pytest.fixture(autouse=True)
+def only_later_changes_are_read(monkeypatch):
+    monkeypatch.setattr(kept, "_LONGEST_COMMIT", 0)
+
+
+def ask(tally, database, method, *period):
+    with database.reading() as connection, tally.borrow() as (held, changed_since):
+        return getattr(held, method)(connection, *period, changed_since)
+
+
+def spend(fleet, job_id, host, before, after):
+    """Store that a job loses the time around now to the incident of its own number."""
+    now = fleet.stage.now
+    lost = accounts.Period(now - before, now + after, "stalled", 1, 8, job_id)
+    with fleet.stage.database.writing() as connection:
+        if job := jobs.get(connection, job_id):
+            accounts.save(connection, job, {1: {host: 2, "e": 1}}, 0, [lost], now)
+
+
+def change_something(fleet, chance):
+    database, now = fleet.stage.database, fleet.stage.now
+    some, host = chance.randint(1, max(1, fleet.launches)), chance.choice("abcd")
+    action = chance.choice(["fail"] * 5 + ["account"] * 3 + list(range(6)))
+    if action == "fail":
+        about = {"name": chance.choice(["llama"] * 3 + ["bert"]), "owner": chance.choice("xy")}
+        fleet.dies(chance.choice([SEGV, SEGV, ECC]), host, "slurm", chance.choice("ew"), **about)
+        spend(fleet, fleet.launches, host, 15, chance.choice([0, 99]))
+        return
+    if action == "account":
+        spend(fleet, some, host, chance.uniform(1, 200), 50)
+        return
+    if action == 0:
+        delete_job(database, some, now)
+        return
+    with database.writing() as connection:
+        if action == 1:
+            blame.clear(connection, host, chance.choice(["", "e"]), "", now)
+        elif action == 2:
+            blame.undo_clearing(connection, host, "")
+        elif action == 3:
+            blame.record(connection, some, "crash", [])
+        elif action == 4:
+            incidents.resolve(connection, some, now, recovered=True)
+        elif some != fleet.launches and jobs.get(connection, fleet.launches):
+            attempts._merge(connection, some, into=fleet.launches)
+
+
+@pytest.mark.parametrize(("seed", "most_blames"), [(1, 1000), (2, 1000), (3, 5)])
+def test_kept_totals_equal_fresh_ones_after_any_change(database, monkeypatch, seed, most_blames):
+    monkeypatch.setattr(recent_blames, "MAX_BLAMES", most_blames)
+    monkeypatch.setattr(hours, "_BLAMES_BEFORE", 60)
+    fleet, chance = Fleet(database), random.Random(seed)
+    counts, ledger = Kept(hosts.HostCounts), Kept(partial(hours.Ledger, False))
+    seen = set()
+    for _ in range(60):
+        change_something(fleet, chance)
+        until = fleet.stage.now - chance.choice([0] * 9 + [70])
+        since = until - chance.choice([300] * 8 + [100, 900])
+        with database.reading() as connection:
+            culprits = hosts.culprits(connection, since)
+            totals = hours.between(connection, since, until, False)
+
+        assert ask(counts, database, "culprits", since) == culprits
+        assert ask(ledger, database, "between", since, until) == totals
+        seen |= {"excused" for host in culprits.hosts if host.suspect_jobs < host.jobs}
+        seen |= {"costly host" for host in totals.by["host"] if host.lost}
+    assert seen == {"excused", "costly host"}
+
+
+def test_a_later_request_reads_only_the_blames_and_accounts_that_changed(database, monkeypatch):
+    fleet, read = Fleet(database), []
+
+    def fail(host):
+        fleet.dies(SEGV, host, peer={"exit": {"signal": "SIGTERM"}})
+        spend(fleet, fleet.launches, host, 10, 0)
+        fleet.stage.wait(100)  # Its incident has settled.
+        assert len(fleet.hosts()["items"]) == fleet.launches
+        assert len(fleet.client.get("/api/v1/goodput").json()["by"]["job"]) == fleet.launches
+
+    def noting(function):
+        return lambda *given: read.append(len(found := function(*given))) or found
+
+    for host in "abc":
+        fail(host)
+    monkeypatch.setattr(recent_blames, "_load", noting(recent_blames._load))
+    monkeypatch.setattr(accounts, "active", noting(accounts.active))
+
+    fail("d")
+
+    assert read == [1, 1, 1]
+
+
+def test_a_tally_is_made_anew_after_an_error_a_step_of_the_clock_or_a_day(monkeypatch):
+    clocks = {"time": 1e9, "monotonic": 5.0}
+    monkeypatch.setattr(
+        kept, "time", SimpleNamespace(**{n: partial(clocks.get, n) for n in clocks})
+    )
+    tally = Kept(itertools.count().__next__)
+
+    def borrowed(wall=0, monotonic=0):
+        clocks["time"] += wall
+        clocks["monotonic"] += monotonic
+        with tally.borrow() as lent:
+            return lent
+
+    assert [borrowed(), borrowed(9, 9), borrowed(9, 9)] == [(0, 1e9), (0, 1e9), (0, 1e9 + 9)]
+    with pytest.raises(OSError), tally.borrow():
+        raise OSError
+    assert [borrowed()[0], borrowed(-3600)[0], borrowed(9e4, 9e4)[0]] == [1, 2, 3]
