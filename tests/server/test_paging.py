@@ -83,8 +83,9 @@ def test_a_kill_keeps_the_picture_of_the_chain(stage):
 @pytest.mark.parametrize(("worked_ago", "is_ended"), [(0, False), (None, True)])
 def test_abort_on_spares_a_rank_that_works(stage, worked_ago, is_ended):
     frozen_stall(stage, "gil", worked_ago=worked_ago)
+    stage.wait(4)
 
-    abort = _abort(stage.database, stage.incidents(), ["stall"], stage.now + 60)
+    abort = _abort(stage.database, stage.incidents(), ["stall"], stage.now)
 
     assert bool(abort) == is_ended
 

@@ -31,6 +31,20 @@ def stall(stage):
     stage.stall(45, since=40)
 
 
+def test_no_job_is_ended_on_a_diagnosis_that_is_out_of_date(stage):
+    stage.train()
+    stage.stall(40)
+    stage.now += 5
+    assert ask(stage, ["stall"]).abort is None  # It has not been checked since it opened.
+    stage.stall(50, since=45)
+    stage.now += 31
+    assert ask(stage, ["stall"]).abort is None
+
+    stage.stall(82, since=81)
+
+    assert ask(stage, ["stall"]).abort
+
+
 def test_each_host_gets_its_own_ranks_until_the_launcher_has_replaced_them(stage):
     stall(stage)
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 
+import msgspec
 from sqlalchemy import Connection
 
+from rankpulse.diagnosis.snapshot import History
 from rankpulse.diagnosis.verdict import GATHERING_SECONDS
 from rankpulse.store import incidents, recovery
 from rankpulse.store.incidents import Incident
@@ -15,19 +17,24 @@ from rankpulse.store.world import ranks, worlds
 
 # More than the 25 steps that a loss scaler is allowed for finding its scale.
 BAD_LOSSES = 30
+_OLDEST_CHECK = 30.0  # Seconds. No job is ended on an older diagnosis.
 _RANKS_READ, _RECORDS_READ = 8, 2000
 
 
 def is_due(database: Database, incident: Incident, now: float) -> bool:
     """Whether an open incident, for which nothing has been ended yet, calls for that now."""
     # An incident whose world has ended is left to the launcher, which may restart the job.
-    if incident.ended_at or incident.working or now < incident.opened_at + GATHERING_SECONDS:
+    if incident.ended_at or incident.working:
         return False
     if incident.kind != "nonfinite" and incident.severity != "critical":
         return False
     with database.reading() as connection:
         world = worlds.get(connection, incident.world_id)
         if world is None or is_replaced(connection, world, now):
+            return False
+        # Where diagnosis is late, the job may have recovered without the incident showing it.
+        checked_at = msgspec.json.decode(world.history, type=History).checked_at
+        if checked_at < max(incident.opened_at + GATHERING_SECONDS, now - _OLDEST_CHECK):
             return False
         if incident.kind != "nonfinite":
             return True
