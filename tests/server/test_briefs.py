@@ -197,7 +197,7 @@ def one_second(monkeypatch):
     ],
 )
 def test_only_a_suspects_host_reports_every_second(interval, state, seconds):
-    assert cadence.StopPacer().stop_interval(1, interval, cadence.is_suspect(state)) == seconds
+    assert cadence.stop_interval(interval, cadence.is_suspect(state)) == seconds
 
 
 def test_few_hosts_are_hurried_at_once_and_no_world_takes_all_turns(one_second):

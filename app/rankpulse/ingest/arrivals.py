@@ -12,13 +12,13 @@ from typing import NamedTuple
 import msgspec
 
 from rankpulse.ingest.cadence import is_suspect
-from rankpulse.report.schema import Batch, Brief, Records, Report, Step, Thread
+from rankpulse.report.schema import Batch, Brief, Identity, Records, Report, Step, Thread
+from rankpulse.store.sql.database import document
 from rankpulse.store.world import shared_parts
 
 PLAIN = -1  # The `edition` of a report that is not a brief.
 # A rank that is still for longer than this, and than its steps take, has its world checked first.
 _STILL_SECONDS = 1.5
-_encode = msgspec.json.Encoder().encode
 
 
 class Carried(NamedTuple):
@@ -48,6 +48,10 @@ class Arrival(msgspec.Struct, gc=False):
     edition: int = PLAIN
     details: str | None = None
 
+    @property
+    def identity(self) -> Identity | None:
+        return self.report.identity if self.report else None
+
 
 def of(batch: Batch, now: float, listening_since: float) -> list[Arrival]:
     """Return the arrivals of a batch that came in at the server's time `now`."""
@@ -64,15 +68,15 @@ def of(batch: Batch, now: float, listening_since: float) -> list[Arrival]:
             report if report.identity or report.spans or report.profile else None,
             is_long or bool(state.exit or state.frozen),
             is_suspect(state),
-            _encode(state).decode(),
+            document(state),
             report.steps,
         )
         if isinstance(report, Brief):
             arrival.records, arrival.edition = report.records, report.edition
             arrival.stacks, arrival.operations = report.stacks, report.operations
-            arrival.positions = _encode(report.positions).decode()
+            arrival.positions = document(report.positions)
             if report.details:
-                arrival.details = _encode(report.details).decode()
+                arrival.details = document(report.details)
         elif report.stacks is not None:
             arrival.stacks = shared_parts.name_of(report.stacks)
             carried.stacks[arrival.stacks] = report.stacks

@@ -27,19 +27,19 @@ def details_interval(interval: float) -> float:
     return min(_DETAILS_EVERY * interval, _OLDEST_DETAILS) if interval > 1 else 0.0
 
 
+def stop_interval(interval: float, is_hurried: bool) -> float:
+    """Return the seconds between one host's reports in a stop."""
+    if is_hurried:
+        return 1.0
+    return max(1.0, interval / 2) if interval <= _LONGEST_HALVED else interval
+
+
 class StopPacer:
-    """Chooses each reply's `stop_interval`. A race between threads only miscounts a host."""
+    """Chooses which hosts are hurried. A race between threads only miscounts a host."""
 
     def __init__(self) -> None:
         self._second = 0
         self._hurried: list[int] = []  # The world of each host that was hurried in that second.
-
-    def stop_interval(self, world_id: int, interval: float, has_a_suspect: bool) -> float:
-        """Return the seconds between one host's reports in a stop."""
-        usual = interval / 2 if interval <= _LONGEST_HALVED else interval
-        if usual <= 1 or (has_a_suspect and self.may_hurry(world_id)):
-            return 1.0
-        return usual
 
     def may_hurry(self, world_id: int) -> bool:
         """Return whether one more of a world's hosts may report each second, and if so count it."""
@@ -53,6 +53,8 @@ class StopPacer:
 
 def is_suspect(state: State) -> bool:
     """Whether a rank is frozen, or stands still without waiting for others."""
-    if state.still < STILL_AFTER or state.frozen:
-        return state.frozen is not None
+    if state.frozen:
+        return True
+    if state.still < STILL_AFTER:
+        return False
     return not (state.in_collective or state.thread_in in ("device", "torch", "spinning"))

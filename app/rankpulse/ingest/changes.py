@@ -111,8 +111,10 @@ class Changes:
             self._steps.add(row, arrival)
         if report:
             self._add_spans_and_profile(row, report, arrival.taken_at)
-        is_late = arrival.clock <= row.clock * _SAME_CLOCK
-        if (wanted := None if is_late else self._lacking(row, arrival)) or is_late:
+        if arrival.clock <= row.clock * _SAME_CLOCK:
+            self._late[rank_id] = row
+            return None
+        if wanted := self._lacking(row, arrival):
             self._late[rank_id] = row
             return wanted
         row.clock, row.edition = arrival.clock, arrival.edition
@@ -131,7 +133,7 @@ class Changes:
 
     def _lacking(self, row: RankRow, arrival: Arrival) -> str | None:
         """Return what to ask for, if a report leaves out something that is not here."""
-        if row.clock < 0 and not (arrival.report and arrival.report.identity):
+        if row.clock < 0 and not arrival.identity:
             return "identity"
         if arrival.edition not in (row.edition, PLAIN) and not arrival.details:
             return "whole"

@@ -64,7 +64,7 @@ def store(connection: Connection, arrivals: list[Arrival], all_locked: bool = Tr
         wants: list[str] = []
         stored.receipts.append(Receipt(arrival.process, arrival.clock, wants))
         if (row := rank_rows.get(arrival.process)) is None:
-            wants += [] if arrival.report and arrival.report.identity else ["identity"]
+            wants += [] if arrival.identity else ["identity"]
             stored.controls.append(None)
             continue
         stored.controls.append(world := by_id[row.world_id])

@@ -186,11 +186,11 @@ class Writer:
         intervals = {each.world_id: each.interval for each in stored.controls if each}
         # Take the shortest, or a small world that shares a host with a large one seems silent.
         interval = min(intervals.values(), default=1.0)
-        has_a_suspect = any(map(_IS_SUSPECT, request))
-        in_a_stop = self._pacer.stop_interval(min(intervals, default=0), interval, has_a_suspect)
+        asks_to_hurry = interval > 1 and any(map(_IS_SUSPECT, request))
+        is_hurried = asks_to_hurry and self._pacer.may_hurry(min(intervals))
         if intervals:
-            sender = Sender(tuple(intervals), is_hurried=in_a_stop < interval / 2)
-            self._senders.learn(map(_PROCESS, request), sender)
+            self._senders.learn(map(_PROCESS, request), Sender(tuple(intervals), is_hurried))
+        in_a_stop = cadence.stop_interval(interval, is_hurried)
         return Reply(interval, stored.receipts, None, cadence.details_interval(interval), in_a_stop)
 
     def _write(self, arrivals: list[Arrival], limited: dict[int, float]) -> reports.Stored:
