@@ -14,6 +14,8 @@ from rankpulse.store.cleanup.deletion import delete_job
 from rankpulse.store.kept import Kept
 from tests.support.fleet import ECC, SEGV, Fleet
 
+ENDED = {"exit": {"signal": "SIGTERM"}}
+
 
 @pytest.fixture(autouse=True)
 def only_later_changes_are_read(monkeypatch):
@@ -26,11 +28,12 @@ def ask(tally, database, method, *period):
 
 
 def spend(fleet, job_id, host, before, after):
-    """Store that a job loses the time around now to the incident of its own number."""
+    """Store that a job loses the time around now to its first incident."""
     now = fleet.stage.now
-    lost = accounts.Period(now - before, now + after, "stalled", 1, 8, job_id)
     with fleet.stage.database.writing() as connection:
         if job := jobs.get(connection, job_id):
+            cause = fleet.stage.incidents(job_id)[0].id
+            lost = accounts.Period(now - before, now + after, "stalled", 1, 8, cause)
             accounts.save(connection, job, {1: {host: 2, "e": 1}}, 0, [lost], now)
 
 
@@ -40,7 +43,8 @@ def change_something(fleet, chance):
     action = chance.choice(["fail"] * 5 + ["account"] * 3 + list(range(6)))
     if action == "fail":
         about = {"name": chance.choice(["llama"] * 3 + ["bert"]), "owner": chance.choice("xy")}
-        fleet.dies(chance.choice([SEGV, SEGV, ECC]), host, "slurm", chance.choice("ew"), **about)
+        place = host, "slurm", chance.choice("ew")
+        fleet.dies(chance.choice([SEGV, SEGV, ECC]), *place, peer=ENDED, **about)
         spend(fleet, fleet.launches, host, 15, chance.choice([0, 99]))
         return
     if action == "account":
@@ -88,7 +92,7 @@ def test_a_later_request_reads_only_the_blames_and_accounts_that_changed(databas
     fleet, read = Fleet(database), []
 
     def fail(host):
-        fleet.dies(SEGV, host, peer={"exit": {"signal": "SIGTERM"}})
+        fleet.dies(SEGV, host, peer=ENDED)
         spend(fleet, fleet.launches, host, 10, 0)
         fleet.stage.wait(100)  # Its incident has settled.
         assert len(fleet.hosts()["items"]) == fleet.launches
@@ -105,6 +109,9 @@ def test_a_later_request_reads_only_the_blames_and_accounts_that_changed(databas
     fail("d")
 
     assert read == [1, 1, 1]
+    spend(fleet, 1, "a", 450, 0)
+    assert fleet.client.get("/api/v1/goodput").json()["by"]["job"][0]["lost"] == 1
+    assert read[3:] == [0, 1]
 
 
 def test_a_tally_is_made_anew_after_an_error_a_step_of_the_clock_or_a_day(monkeypatch):
