@@ -100,7 +100,7 @@ def create_app(
 
     `site` is the address that links in alerts begin with. `monitoring` goes to `Monitor`.
     """
-    listening, lag = Listening(since=time.time()), DiagnosisLag(round_ended_at=time.monotonic())
+    listening, lag = Listening(since=time.time()), DiagnosisLag()
     dispatcher = Dispatcher(database, destinations, site, reloader)
     monitor = Monitor(database, settings, listening, lag, dispatcher.destinations, **monitoring)
     writer = Writer(database, listening)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -80,11 +79,6 @@ class Loop:
 
 @dataclass
 class DiagnosisLag:
-    """How far the diagnosis of small worlds, which are the many, has fallen behind."""
+    """Whether the diagnosis of small worlds, which are the many, has fallen behind."""
 
-    round_ended_at: float  # On the monotonic clock.
     has_backlog: bool = False  # Routine checks are well overdue, so housekeeping waits for them.
-
-    def note_round(self) -> None:
-        """Record that a round of diagnosis has just ended."""
-        self.round_ended_at = time.monotonic()

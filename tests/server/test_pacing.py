@@ -8,7 +8,7 @@ import pytest
 
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.ingest.listening import Listening
-from rankpulse.monitor import monitor
+from rankpulse.monitor import job_progress, monitor
 from rankpulse.monitor.pacing import Drawings, check_pause, fair_share, next_interval
 from rankpulse.store import replicas
 from rankpulse.store.world import worlds
@@ -160,7 +160,7 @@ def test_reports_sent_to_a_replica_that_stopped_are_not_silence(
 def test_a_large_calm_world_is_read_between_its_checks(local_database, monkeypatch):
     stage, watch = slowed(local_database)
     monkeypatch.setattr(monitor, "_LARGE", 2)
-    watcher = monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag(0))
+    watcher = monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag())
     stage.report([{"step": 77}] * 2)
 
     def step_read():
@@ -188,3 +188,35 @@ def test_ranks_that_are_quiet_after_429s_bring_no_more_checks(
 
     assert stage.incidents() == []
     assert watch.is_in_trouble == is_in_trouble
+
+
+@pytest.mark.parametrize(("state", "is_drawn"), [({}, True), ({"exit": {"code": 1}}, False)])
+def test_a_costly_drawing_gives_way_to_a_death_that_came_during_its_check(
+    local_database, monkeypatch, state, is_drawn
+):
+    stage, watch = slowed(local_database)
+    watch._drawings.note(time.monotonic() - 20, 0.5)
+    drawn = []
+    monkeypatch.setattr(watch, "_draw", lambda *_: drawn.append(True))
+    monkeypatch.setattr(job_progress, "furthest_rank", lambda _: stage.report([state] * 2, only=1))
+
+    stage.wait(1)
+
+    assert bool(drawn) == is_drawn
+
+
+@pytest.mark.parametrize(("ago", "is_checked"), [(-60, False), (1, True)])
+def test_only_fresh_news_waits_for_other_hosts(local_database, monkeypatch, ago, is_checked):
+    _, watch = slowed(local_database)
+    checked_at = watch.checked_at
+    with local_database.writing() as connection:
+        connection.exec_driver_sql(f"UPDATE worlds SET amiss_at = {time.time() - ago}")
+    monkeypatch.setattr(monitor, "_ROUTINE_SECONDS", math.inf)
+    monkeypatch.setattr(watch, "check", lambda *_: setattr(watch, "checked_at", 0))
+    watch.due = math.inf
+
+    monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag())._round(
+        {1: watch}, False
+    )
+
+    assert (watch.checked_at != checked_at) == is_checked

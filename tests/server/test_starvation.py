@@ -71,7 +71,7 @@ def test_thousands_of_tiny_jobs_leave_half_of_the_rate_to_the_others(tiny, size,
 def test_a_world_is_held_to_its_share_before_it_is_checked(database, monkeypatch):
     Stage(database).store([report(world={"size": 40})])
     monkeypatch.setattr(monitor, "_ROUTINE_SECONDS", 0)
-    watcher = monitor.Monitor(database, Settings(), Listening(0), DiagnosisLag(0), report_rate=10)
+    watcher = monitor.Monitor(database, Settings(), Listening(0), DiagnosisLag(), report_rate=10)
 
     watcher._round({}, large=False)
 
@@ -84,7 +84,7 @@ def test_a_job_that_stops_is_checked_before_the_healthy_ones(local_database, mon
     for run, still in enumerate([0, 0, 9, 0]):
         stage.report([{"still": still}], run=str(run))
     monkeypatch.setattr(Watch, "check", lambda self, row, *_: checked.append(row.id))
-    watcher = monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag(0))
+    watcher = monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag())
 
     for seconds, expected in ((0, [3]), (math.inf, [3, 1, 2, 4])):
         monkeypatch.setattr(monitor, "_ROUTINE_SECONDS", seconds)
@@ -100,7 +100,7 @@ def test_a_job_with_a_quiet_rank_is_checked_however_busy_the_server(local_databa
         stage.store(report(n, 1, run, job={"name": run}) for n in (0, 1))
     stage.now += 20
     stage.store([report(0, 21, "quiet"), report(0, 21, "healthy"), report(1, 21, "healthy")])
-    watcher = monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag(0))
+    watcher = monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag())
     monkeypatch.setattr(monitor, "_ROUTINE_SECONDS", math.inf)
     watcher._round(watches, large=False)
     assert (len(watches), stage.incidents()) == (2, [])

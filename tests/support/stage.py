@@ -32,7 +32,7 @@ class Stage:
     def restart(self, listening_for=0):
         """Forget all that a server holds in memory."""
         self._listening_since = self.now - listening_for
-        lag = DiagnosisLag(self._listening_since)
+        lag = DiagnosisLag()
         context = MonitorContext(self.database, "test", Settings(), self.destinations, lag)
         self._watches = defaultdict(lambda: Watch(context))
         self._couriers = [

@@ -63,8 +63,9 @@ class Monitor:
         name = name or os.urandom(8).hex()
         self._context = MonitorContext(database, name, settings, destinations, lag)
         self._listening, self._report_rate = listening, report_rate
-        self._heartbeat_at, self._large_round_ended_at = time.time(), time.monotonic()
-        # The longest that a world had been due in the last round, by whether the round was large.
+        self._heartbeat_at = time.time()
+        # By whether a round is large: when the last ended, and the longest that a world was due.
+        self._round_ended_at = dict.fromkeys((False, True), time.monotonic())
         self._overdue = {False: 0.0, True: 0.0}
         turns: dict[str, Callable[[], float]] = {
             "heartbeat": self._heartbeat,
@@ -94,7 +95,7 @@ class Monitor:
 
     @property
     def _seconds_since_round(self) -> float:
-        return time.monotonic() - min(self._context.lag.round_ended_at, self._large_round_ended_at)
+        return time.monotonic() - min(self._round_ended_at.values())
 
     def start(self) -> None:
         for loop in self._loops:
@@ -155,7 +156,8 @@ class Monitor:
             watches[number].note_pacing(time.time())
         for number, watch in watches.items():
             if ours[number].amiss_at != watch.amiss_at:  # A rank has stopped or ended.
-                watch.due = min(watch.due, max(watch.due_if_amiss, time.monotonic() + _NEWS_PAUSE))
+                pause = _NEWS_PAUSE - max(0, time.time() - ours[number].amiss_at)
+                watch.due = min(watch.due, max(watch.due_if_amiss, time.monotonic() + pause))
         due = sorted((w.due, number) for number, w in watches.items() if w.due <= time.monotonic())
         now, routine = time.time(), []
         for _, number in due:
@@ -171,11 +173,12 @@ class Monitor:
         self._overdue[large] = time.monotonic() - due[0][0] if due else 0.0
         if large:
             _read_ahead(ours, watches)
-            self._large_round_ended_at = time.monotonic()
         else:
-            context.lag.note_round()
             context.lag.has_backlog = self._overdue[False] > _BACKLOG_SECONDS
-        return 0 if self._overdue[large] > _BACKLOG_SECONDS else _ROUND_PAUSE
+        self._round_ended_at[large] = time.monotonic()
+        # News can come during a large world's long turn, whose cost its own pauses have limited.
+        was_long = large and time.time() - now > _ROUND_PAUSE
+        return 0 if was_long or self._overdue[large] > _BACKLOG_SECONDS else _ROUND_PAUSE
 
     def _slow_down(self, ours: Iterable[worlds.Watched], shares: pacing.Shares) -> list[int]:
         """Hold worlds to their share at once, and return the ids of those that were slowed.

@@ -117,6 +117,10 @@ class Drawings:
     def __init__(self) -> None:
         self._drawn_at, self._cost = -math.inf, 0.0
 
+    @property
+    def are_costly(self) -> bool:
+        return self._cost > _COSTLY_DRAWING
+
     def note(self, began: float, cost: float) -> None:
         """Record a drawing that `began` at this monotonic time."""
         self._drawn_at, self._cost = began, cost
@@ -130,7 +134,7 @@ class Drawings:
             return False
         if age + next_check_in + _STALE_MARGIN > stale_after(interval):
             return True  # By the next check, pages would call the view stale.
-        if is_unexplained and self._cost > _COSTLY_DRAWING:
+        if is_unexplained and self.are_costly:
             return False
         calm = max(min(0.9 * interval, _OLDEST_VIEW), self._cost / _CALM_DRAWING_SHARE)
         return age >= (min(calm, _OLDEST_VIEW) if is_in_trouble else calm)

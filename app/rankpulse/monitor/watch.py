@@ -14,7 +14,7 @@ from rankpulse.alerts.destination import Destination
 from rankpulse.diagnosis.engine import diagnose
 from rankpulse.diagnosis.result import Diagnosis
 from rankpulse.diagnosis.settings import Settings
-from rankpulse.diagnosis.snapshot import RETURN_SECONDS, Rank
+from rankpulse.diagnosis.snapshot import RETURN_SECONDS, Rank, World
 from rankpulse.diagnosis.verdict import Verdict
 from rankpulse.monitor import alerting, job_progress, pacing, resuming
 from rankpulse.monitor.incidents import draw_evidence, follow_siblings, reconcile
@@ -90,8 +90,7 @@ class Watch:
         context, self.checked_at, spent = self._context, now, time.thread_time()
         settings = pacing.allowing_for(context.settings, row.report_interval)
         with context.database.reading() as connection:
-            self.read_at = time.monotonic()
-            world = self._snapshots.snapshot(connection, row)
+            world = self._read(connection, row)
             siblings = sibling_worlds.load(connection, row)
             open_incidents = incidents.open_in_world(connection, row.id)
             is_quiet = now - row.heard_at > settings.silence
@@ -155,13 +154,23 @@ class Watch:
         # The view is drawn after the commit, so that drawing never delays a verdict.
         outcome = found.state, failure and (failure.kind, failure.culprits)
         is_due = self._drawings.is_due(
-            self.check_pause(interval), interval, self.is_unexplained, self.is_in_trouble
+            self.check_pause(interval),
+            interval,
+            self.is_unexplained or self._has_news(row.id),
+            self.is_in_trouble,
         )
         if settled or outcome != self._drawn_outcome or is_due:
             began, spent = time.monotonic(), time.thread_time()
             self._draw(row, found, failure, now)
             self._drawings.note(began, time.thread_time() - spent)
             self._drawn_outcome = outcome
+
+    def _has_news(self, world_id: int) -> bool:
+        """Whether a rank stopped or ended during the check, and a drawing would delay that."""
+        if self._has_a_culprit or not self._drawings.are_costly:
+            return False
+        with self._context.database.reading() as connection:
+            return worlds.amiss_at(connection, world_id) > self.checked_at
 
     def check_pause(self, interval: float, is_amiss: bool = False) -> float:
         """Return the pause until its next check. `is_amiss`: a rank has stopped or ended since.
@@ -175,10 +184,13 @@ class Watch:
 
     def read_ahead(self, world_id: int) -> None:
         """Read what has changed, so that the next check has less to."""
-        self.read_at = time.monotonic()
         with self._context.database.reading() as connection:
             if row := worlds.get(connection, world_id):
-                self._snapshots.snapshot(connection, row)
+                self._read(connection, row)
+
+    def _read(self, connection: Connection, row: worlds.WorldRow) -> World:
+        self.read_at = time.monotonic()
+        return self._snapshots.snapshot(connection, row)
 
     def note_pacing(self, now: float) -> None:
         """Record that the world's interval has changed, so that earlier 429s no longer count."""

@@ -123,6 +123,11 @@ def get(connection: Connection, world_id: int) -> WorldRow | None:
     return WorldRow._make(row) if row else None
 
 
+def amiss_at(connection: Connection, world_id: int) -> float:
+    """Return a world's `Watched.amiss_at`, or 0 if there is no such world."""
+    return connection.scalar(select(worlds.c.amiss_at).where(worlds.c.id == world_id)) or 0.0
+
+
 def watched(connection: Connection) -> list[Watched]:
     """Return the worlds that the monitor must diagnose, oldest first."""
     found = msgspec.json.decode(bulk.gather(connection, _WATCHED), type=list[Watched])
