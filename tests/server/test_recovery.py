@@ -45,6 +45,16 @@ def test_no_job_is_ended_on_a_diagnosis_that_is_out_of_date(stage):
     assert ask(stage, ["stall"]).abort
 
 
+def test_a_job_that_recovers_during_a_check_in_is_not_ended(stage):
+    stall(stage)
+    (as_read,) = stage.incidents()
+    assert aborts.is_due(stage.database, as_read, stage.now)
+
+    stage.train()
+
+    assert not aborts.is_due(stage.database, as_read, stage.now)
+
+
 def test_each_host_gets_its_own_ranks_until_the_launcher_has_replaced_them(stage):
     stall(stage)
 

@@ -23,24 +23,30 @@ _RANKS_READ, _RECORDS_READ = 8, 2000
 
 def is_due(database: Database, incident: Incident, now: float) -> bool:
     """Whether an open incident, for which nothing has been ended yet, calls for that now."""
-    # An incident whose world has ended is left to the launcher, which may restart the job.
-    if incident.ended_at or incident.working:
-        return False
-    if incident.kind != "nonfinite" and incident.severity != "critical":
+    if not _is_grave(incident) or now < incident.opened_at + GATHERING_SECONDS:
         return False
     with database.reading() as connection:
         world = worlds.get(connection, incident.world_id)
         if world is None or is_replaced(connection, world, now):
             return False
-        # Where diagnosis is late, the job may have recovered without the incident showing it.
-        checked_at = msgspec.json.decode(world.history, type=History).checked_at
-        if checked_at < max(incident.opened_at + GATHERING_SECONDS, now - _OLDEST_CHECK):
-            return False
-        if incident.kind != "nonfinite":
-            return True
-        if "failure" in incidents.open_in_world(connection, world.id):
-            return False  # The incident would become a second failure of its world.
-    return _loss_stays_bad(database, incident.world_id, int(now / 2))
+        # These are read after the world, so they are at least as new as its last check.
+        failure = incidents.open_in_world(connection, world.id).get("failure")
+    if incident.kind == "nonfinite":
+        # With a failure open, the incident would become a second one.
+        return not failure and _loss_stays_bad(database, incident.world_id, int(now / 2))
+    # Where diagnosis is late, the job may have recovered without the incident showing it.
+    checked_at = msgspec.json.decode(world.history, type=History).checked_at
+    is_fresh = checked_at >= max(incident.opened_at + GATHERING_SECONDS, now - _OLDEST_CHECK)
+    if failure is None or (failure.id, failure.kind) != (incident.id, incident.kind):
+        return False
+    return is_fresh and _is_grave(failure)
+
+
+def _is_grave(incident: Incident) -> bool:
+    # An incident whose world has ended is left to the launcher, which may restart the job.
+    if incident.ended_at or incident.working:
+        return False
+    return incident.kind == "nonfinite" or incident.severity == "critical"
 
 
 def is_replaced(connection: Connection, world: worlds.WorldRow, now: float) -> bool:
