@@ -205,10 +205,11 @@ def test_a_costly_drawing_gives_way_to_a_death_that_came_during_its_check(
     assert bool(drawn) == is_drawn
 
 
-@pytest.mark.parametrize(("ago", "is_checked"), [(-60, False), (1, True)])
+@pytest.mark.parametrize(("ago", "is_checked"), [(1, False), (61, True)])
 def test_only_fresh_news_waits_for_other_hosts(local_database, monkeypatch, ago, is_checked):
     _, watch = slowed(local_database)
     checked_at = watch.checked_at
+    monkeypatch.setattr(monitor, "_NEWS_PAUSE", 60)
     with local_database.writing() as connection:
         connection.exec_driver_sql(f"UPDATE worlds SET amiss_at = {time.time() - ago}")
     monkeypatch.setattr(monitor, "_ROUTINE_SECONDS", math.inf)

@@ -156,10 +156,10 @@ class Monitor:
             watches[number].note_pacing(time.time())
         for number, watch in watches.items():
             if ours[number].amiss_at != watch.amiss_at:  # A rank has stopped or ended.
-                pause = _NEWS_PAUSE - max(0, time.time() - ours[number].amiss_at)
+                pause = min(max(0, ours[number].amiss_at + _NEWS_PAUSE - time.time()), _NEWS_PAUSE)
                 watch.due = min(watch.due, max(watch.due_if_amiss, time.monotonic() + pause))
         due = sorted((w.due, number) for number, w in watches.items() if w.due <= time.monotonic())
-        now, routine = time.time(), []
+        now, began, routine = time.time(), time.monotonic(), []
         for _, number in due:
             if _is_urgent(ours[number], watches[number], context.settings, now):
                 self._check(ours[number], watches[number], live, shares)
@@ -176,8 +176,8 @@ class Monitor:
         else:
             context.lag.has_backlog = self._overdue[False] > _BACKLOG_SECONDS
         self._round_ended_at[large] = time.monotonic()
-        # News can come during a large world's long turn, whose cost its own pauses have limited.
-        was_long = large and time.time() - now > _ROUND_PAUSE
+        # News may have come during a long round. Each large world has pauses of its own.
+        was_long = large and time.monotonic() - began > _ROUND_PAUSE
         return 0 if was_long or self._overdue[large] > _BACKLOG_SECONDS else _ROUND_PAUSE
 
     def _slow_down(self, ours: Iterable[worlds.Watched], shares: pacing.Shares) -> list[int]:

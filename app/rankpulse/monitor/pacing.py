@@ -126,7 +126,7 @@ class Drawings:
         self._drawn_at, self._cost = began, cost
 
     def is_due(
-        self, next_check_in: float, interval: float, is_unexplained: bool, is_in_trouble: bool
+        self, next_check_in: float, interval: float, awaits_a_verdict: bool, is_in_trouble: bool
     ) -> bool:
         """Whether to draw now. A costly drawing would delay a verdict that is to come."""
         age = time.monotonic() - self._drawn_at
@@ -134,7 +134,7 @@ class Drawings:
             return False
         if age + next_check_in + _STALE_MARGIN > stale_after(interval):
             return True  # By the next check, pages would call the view stale.
-        if is_unexplained and self.are_costly:
+        if awaits_a_verdict and self.are_costly:
             return False
         calm = max(min(0.9 * interval, _OLDEST_VIEW), self._cost / _CALM_DRAWING_SHARE)
         return age >= (min(calm, _OLDEST_VIEW) if is_in_trouble else calm)

@@ -38,6 +38,7 @@ _LOADS_KNOWN_AFTER = 60.0
 # Reports that are from the future again within this many seconds come through another replica,
 # whose clock is ahead. Rewinding after each would leave the world without a diagnosis.
 _SKEW_SECONDS = 600.0
+_SAME_TIME = 1e-4  # Seconds. A time that has been through SQLite's text keeps only 15 digits.
 
 
 @dataclass(frozen=True)
@@ -153,11 +154,9 @@ class Watch:
         self.cost = time.thread_time() - spent
         # The view is drawn after the commit, so that drawing never delays a verdict.
         outcome = found.state, failure and (failure.kind, failure.culprits)
+        awaits_a_verdict = self.is_unexplained or self._has_news(row.id)
         is_due = self._drawings.is_due(
-            self.check_pause(interval),
-            interval,
-            self.is_unexplained or self._has_news(row.id),
-            self.is_in_trouble,
+            self.check_pause(interval), interval, awaits_a_verdict, self.is_in_trouble
         )
         if settled or outcome != self._drawn_outcome or is_due:
             began, spent = time.monotonic(), time.thread_time()
@@ -170,7 +169,7 @@ class Watch:
         if self._has_a_culprit or not self._drawings.are_costly:
             return False
         with self._context.database.reading() as connection:
-            return worlds.amiss_at(connection, world_id) > self.checked_at
+            return abs(worlds.amiss_at(connection, world_id) - self.amiss_at) > _SAME_TIME
 
     def check_pause(self, interval: float, is_amiss: bool = False) -> float:
         """Return the pause until its next check. `is_amiss`: a rank has stopped or ended since.
