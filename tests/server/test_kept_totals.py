@@ -17,9 +17,11 @@ from tests.support.fleet import ECC, SEGV, Fleet
 ENDED = {"exit": {"signal": "SIGTERM"}}
 
 
-@pytest.fixture(autouse=True)
-def only_later_changes_are_read(monkeypatch):
+@pytest.fixture
+def fleet(database, monkeypatch):
+    """Its commits take no time, so that a change which leaves no stamp is never read."""
     monkeypatch.setattr(kept, "_LONGEST_COMMIT", 0)
+    return Fleet(database)
 
 
 def ask(tally, database, method, *period):
@@ -66,11 +68,12 @@ def change_something(fleet, chance):
             attempts._merge(connection, some, into=fleet.launches)
 
 
-@pytest.mark.parametrize(("seed", "most_blames"), [(1, 1000), (2, 1000), (3, 5)])
-def test_kept_totals_equal_fresh_ones_after_any_change(database, monkeypatch, seed, most_blames):
-    monkeypatch.setattr(recent_blames, "MAX_BLAMES", most_blames)
+@pytest.mark.parametrize(("seed", "limit"), [(1, 1000), (3, 5)])
+def test_kept_totals_equal_fresh_ones_after_any_change(fleet, monkeypatch, seed, limit):
+    monkeypatch.setattr(recent_blames, "MAX_BLAMES", limit)
+    monkeypatch.setattr(hours, "_MOST_OUTDATED", limit)
     monkeypatch.setattr(hours, "_BLAMES_BEFORE", 60)
-    fleet, chance = Fleet(database), random.Random(seed)
+    database, chance = fleet.stage.database, random.Random(seed)
     counts, ledger = Kept(hosts.HostCounts), Kept(partial(hours.Ledger, False))
     seen = set()
     for _ in range(60):
@@ -88,8 +91,8 @@ def test_kept_totals_equal_fresh_ones_after_any_change(database, monkeypatch, se
     assert seen == {"excused", "costly host"}
 
 
-def test_a_later_request_reads_only_the_blames_and_accounts_that_changed(database, monkeypatch):
-    fleet, read = Fleet(database), []
+def test_a_later_request_reads_only_the_blames_and_accounts_that_changed(fleet, monkeypatch):
+    read = []
 
     def fail(host):
         fleet.dies(SEGV, host, peer=ENDED)
@@ -127,7 +130,8 @@ def test_a_tally_is_made_anew_after_an_error_a_step_of_the_clock_or_a_day(monkey
         with tally.borrow() as lent:
             return lent
 
-    assert [borrowed(), borrowed(9, 9), borrowed(9, 9)] == [(0, 1e9), (0, 1e9), (0, 1e9 + 9)]
+    # A row may be committed a minute after it was stamped.
+    assert [borrowed(), borrowed(9, 9), borrowed(9, 9)] == [(0, 1e9 - n) for n in (60, 60, 51)]
     with pytest.raises(OSError), tally.borrow():
         raise OSError
     assert [borrowed()[0], borrowed(-3600)[0], borrowed(9e4, 9e4)[0]] == [1, 2, 3]

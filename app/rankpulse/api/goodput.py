@@ -31,13 +31,12 @@ def _find_goodput(request: Request, db: Db, job: FoundJob) -> summary.Goodput:
 FoundGoodput = Annotated[summary.Goodput, Depends(_find_goodput)]
 
 
-def fleet_between(
-    request: Request, db: Connection, since: float, until: float, simulated: bool
-) -> fleet.Fleet:
-    """Return the hours between two times, from the ledger that the server keeps."""
+def kept_fleet(request: Request, db: Connection, simulated: bool) -> fleet.Fleet:
+    """Return the hours of the default period, from the ledger that the server keeps."""
     kept: Kept[fleet.Ledger] = request.app.state.ledgers[simulated]
     with kept.borrow() as (ledger, changed_since):
-        return ledger.between(db, since, until, changed_since)
+        now = time.time()
+        return ledger.between(db, now - DEFAULT_DAYS * 86400, now, changed_since)
 
 
 def _find_fleet(
@@ -48,11 +47,13 @@ def _find_fleet(
     simulated: Annotated[bool, Query(description="Simulated jobs, in place of real ones.")] = False,
 ) -> fleet.Fleet:
     """Return the hours of the period in the query, or raise 422."""
+    if since is None and until is None:
+        return kept_fleet(request, db, simulated)
     end = time.time() if until is None else until
     start = end - DEFAULT_DAYS * 86400 if since is None else since
     if start >= end:
         raise HTTPException(422, "`since` must be before `until`")
-    return fleet_between(request, db, start, end, simulated)
+    return fleet.between(db, start, end, simulated)
 
 
 FoundFleet = Annotated[fleet.Fleet, Depends(_find_fleet)]

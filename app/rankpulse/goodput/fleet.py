@@ -24,7 +24,7 @@ INTERRUPTED = "interrupted"
 _COSTLIEST = 10
 # Earlier incidents can cost time within the period, and show that a fault follows its job.
 _BLAMES_BEFORE = 30 * 86400
-_UNITS = 3_600_000_000  # Microseconds in an hour.
+_HOUR = 3_600_000_000  # In microseconds.
 _MOST_OUTDATED = 1000  # Accounts, whose ids go into a query. With more, all are read.
 
 
@@ -68,7 +68,7 @@ class Fleet(msgspec.Struct):
 
 
 class _Sum(msgspec.Struct, gc=False):
-    """Whole `_UNITS`, so that taking a share out again leaves exactly what was there before."""
+    """Whole GPU-microseconds, so that taking a share out leaves exactly what was there."""
 
     used: int = 0
     lost: int = 0
@@ -122,12 +122,12 @@ class Ledger:
         self, connection: Connection, since: float, until: float, changed_since: float
     ) -> set[int] | None:
         """Bring the blames up to date, and return the accounts to add up again, or None for all."""
-        blames = self._blames.update(connection, since - _BLAMES_BEFORE, changed_since)
+        changes = self._blames.update(connection, since - _BLAMES_BEFORE, changed_since)
         if since < self._since or until < self._until:
             return None
         ids = accounts.changed(connection, changed_since, self._until, until)
         ids.update(number for number, entry in self._entries.items() if entry.began_at < since)
-        ids.update(each.job_id for each in chain(*blames) if each.job_id in self._entries)
+        ids.update(each.job_id for each in chain(*changes) if each.job_id in self._entries)
         return ids if len(ids) <= _MOST_OUTDATED else None
 
     def _post(self, entry: _Entry, sign: int) -> None:
@@ -143,7 +143,7 @@ class Ledger:
     def _fleet(self, connection: Connection) -> Fleet:
         found: dict[str, list[Hours]] = defaultdict(list)
         for (by, name, job_id), total in self._sums.items():
-            found[by].append(Hours(name, total.used / _UNITS, total.lost / _UNITS, job_id))
+            found[by].append(Hours(name, total.used / _HOUR, total.lost / _HOUR, job_id))
         whole = self._sums.get(_ALL, _Sum())
         spent = {each.name: each.used for each in found["activity"]}
         costs = (cost for entry in self._entries.values() for cost in entry.costs.items())
@@ -151,8 +151,8 @@ class Ledger:
             since=self._since,
             until=self._until,
             simulated=self._simulated,
-            used=whole.used / _UNITS,
-            lost=whole.lost / _UNITS,
+            used=whole.used / _HOUR,
+            lost=whole.lost / _HOUR,
             activities={activity: spent.get(activity, 0.0) for activity in ACTIVITIES},
             by={by: sorted(found[by], key=_most_lost_first) for by in GROUPINGS},
             costliest=_costliest(connection, costs),
@@ -170,7 +170,7 @@ def _entry(account: Account, rows: list[Any], blames: RecentBlames) -> _Entry:
     attempts: dict[int, _Sum] = defaultdict(_Sum)
     for _, attempt, activity, incident_id, kind, began_at, device_seconds in rows:
         entry.began_at = min(entry.began_at, began_at)
-        amount = round(device_seconds / 3600 * _UNITS)
+        amount = round(device_seconds * 1e6)
         used = 0 if activity == "down" else amount
         lost = amount if accounts.is_lost(activity, incident_id) else 0
         attempts[attempt].used += used
@@ -180,7 +180,7 @@ def _entry(account: Account, rows: list[Any], blames: RecentBlames) -> _Entry:
             entry.shares.append((("cause", kind or INTERRUPTED, None), used, lost))
         if incident_id:
             cost = entry.costs.setdefault(incident_id, {})
-            cost[activity] = cost.get(activity, 0) + amount / _UNITS
+            cost[activity] = cost.get(activity, 0) + amount / _HOUR
             for host in (at_fault := blames.at_fault(incident_id)):
                 entry.shares.append((("host", host, None), 0, lost // len(at_fault)))
     whole: list[_Key] = [_ALL, ("owner", account.owner, None), ("job", account.name, account.id)]

@@ -116,20 +116,24 @@ def save(
 
 
 def empty(connection: Connection, job_id: int) -> None:
-    """Remove the periods of a job that has been merged into another, which takes them over."""
+    """Remove the periods of a job that has been merged into another, which takes them over.
+
+    Its account stays, so that kept totals see that it has changed.
+    """
     connection.execute(delete(periods).where(periods.c.account_id == job_id))
-    connection.execute(update(accounts).where(accounts.c.id == job_id).values(hosts="{}"))
+    its = update(accounts).where(accounts.c.id == job_id)
+    connection.execute(its.values(changed_at=time.time()))
 
 
-def changed(connection: Connection, changed_since: float, since: float, until: float) -> set[int]:
+def changed(connection: Connection, changed_since: float, old_end: float, end: float) -> set[int]:
     """Return the ids of the accounts whose totals may be out of date.
 
-    They or their incidents have changed, or they have a period between the two times.
+    They or their incidents have changed, or they ran between the period's old and new end.
     """
     queries = (
         select(accounts.c.id).where(accounts.c.changed_at >= changed_since),
         select(incidents.c.job_id).where(incidents.c.changed_at >= changed_since),
-        select(periods.c.account_id).where(*_between(since, until)),
+        select(periods.c.account_id).where(*_between(old_end, end)),
     )
     return set(connection.scalars(union_all(*queries)))
 

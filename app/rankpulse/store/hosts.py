@@ -13,7 +13,7 @@ from sqlalchemy import Connection, func, or_, select
 
 from rankpulse.store import blame
 from rankpulse.store.blame import canonical as canonical
-from rankpulse.store.recent_blames import DETAILS, PLAIN_NAME, Blame, Index, RecentBlames
+from rankpulse.store.recent_blames import PLAIN_NAME, Blame, Index, RecentBlames
 from rankpulse.store.sql.schema import blames, incidents, worlds
 
 _LATEST = 5  # How many of its incidents a host lists.
@@ -53,7 +53,7 @@ class HostCounts:
     """Counts the hosts of a period, and at later calls only those whose blames have changed."""
 
     def __init__(self) -> None:
-        self._blames, self._by_host = RecentBlames(*DETAILS), Index("host")
+        self._blames, self._by_host = RecentBlames(with_details=True), Index("host")
         self._cleared: dict[tuple[str, str], float] = {}  # By name and cluster.
         self._by_name: dict[str, list[Host]] = {}  # Clusters can have hosts of one name.
 

@@ -21,7 +21,7 @@ from rankpulse.store.blame import canonical
 from rankpulse.store.sql.schema import blames, incidents, jobs
 
 MAX_BLAMES = 200_000  # How many of the newest rows are counted, which bounds the memory.
-DETAILS = (*blames.c["device", "kind", "cluster"], incidents.c.opened_at)
+_DETAILS = (*blames.c["device", "kind", "cluster"], incidents.c.opened_at)
 # An exclusion list is pasted into a shell, so only plain names go in.
 PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _ROWS_AT_ONCE = 200  # Rows that are freed this soon cost the garbage collector nothing.
@@ -46,7 +46,7 @@ class Blame(msgspec.Struct, gc=False, eq=False):
     incident_id: int
     scheduler_id: str | None  # Its job's, if it was stored with no `host_kind`.
     verdict: str | None  # Its incident's, for a crash that was stored with no reason.
-    # These four are read only with `DETAILS`.
+    # These four are read only `with_details`.
     device: str = ""
     kind: str = ""
     cluster: str = ""
@@ -89,10 +89,10 @@ class Index:
 class RecentBlames:
     """The newest `MAX_BLAMES` blames since a time."""
 
-    def __init__(self, *details: Any) -> None:
-        """`details` is `DETAILS`, or nothing."""
+    def __init__(self, with_details: bool = False) -> None:
         self.counted_since: float | None = None  # How far back they reach, if any are left out.
-        self._details, self._since, self._count = details, math.inf, 0
+        self._details = _DETAILS if with_details else ()
+        self._since, self._count = math.inf, 0
         self._by_incident: dict[int, tuple[Blame, ...]] = {}
         self._alike = Index("job_name", "reason")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import Annotated
 from urllib.parse import urlencode
 
@@ -10,7 +11,8 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse
 
 from rankpulse.api.common import Db
-from rankpulse.api.goodput import DEFAULT_DAYS, FoundGoodput, fleet_between
+from rankpulse.api.goodput import DEFAULT_DAYS, FoundGoodput, kept_fleet
+from rankpulse.goodput import fleet
 from rankpulse.web import periods
 from rankpulse.web.rendering import render
 
@@ -37,8 +39,11 @@ def fleet_page(
     since = since or until - days * periods.DAY
     if since >= until:
         raise HTTPException(422, "the period's first day comes after its last")
-    found = fleet_between(request, db, since, until, simulated=False)
-    if not found.used and (demo := fleet_between(request, db, since, until, simulated=True)).used:
+    is_default = days == DEFAULT_DAYS and not (first or last)
+    afresh = partial(fleet.between, db, since, until)
+    hours = partial(kept_fleet, request, db) if is_default else afresh
+    found = hours(simulated=False)
+    if not found.used and (demo := hours(simulated=True)).used:
         found = demo
     query = {"since": int(since), "until": int(until) + (not last), "simulated": found.simulated}
     return render(
