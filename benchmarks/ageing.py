@@ -53,7 +53,7 @@ OF_ITS_API = (
 )
 ADDRESSES = [
     *("/", "/?q=team%3D7", "/?state=failed", "/?owner=user7", "/hosts", "/goodput", "/alerts"),
-    *("/hosts?days=31", "/goodput?days=8"),  # Only the default periods' totals are kept.
+    *("/hosts?days=7", "/hosts?days=90", "/goodput?days=1", "/goodput?days=30"),
     *("/incidents", "/incidents?kind=oom", "/incidents?host=gpu0007", "/incidents?owner=user7"),
     *("/incidents?days=1&severity=info", "/incidents/1", "/metrics", "/jobs/1/compare?with=2"),
     *(f"/jobs/1{part}" for part in OF_THE_LONG_JOB),

@@ -47,8 +47,8 @@ from rankpulse.goodput.fleet import Ledger
 from rankpulse.ingest.listening import Listening
 from rankpulse.ingest.writer import Writer
 from rankpulse.monitor.monitor import Monitor
+from rankpulse.store import kept
 from rankpulse.store.hosts import HostCounts
-from rankpulse.store.kept import Kept
 from rankpulse.store.sql.database import UNAVAILABLE, Database
 from rankpulse.threads import DiagnosisLag
 from rankpulse.web import addresses, cluster, errors, job, pages, signin, upload
@@ -121,8 +121,9 @@ def create_app(
     app.state.database, app.state.settings = database, settings
     app.state.writer, app.state.monitor, app.state.listening = writer, monitor, listening
     app.state.access, app.state.token_cache = access, TokenCache(database)
-    app.state.dispatcher, app.state.host_counts = dispatcher, Kept(HostCounts)
-    app.state.ledgers = {simulated: Kept(partial(Ledger, simulated)) for simulated in (False, True)}
+    app.state.dispatcher, app.state.host_counts = dispatcher, kept.by_period(HostCounts)
+    # By whether the jobs are simulated.
+    app.state.ledgers = {each: kept.by_period(partial(Ledger, each)) for each in (False, True)}
     app.router.redirect_slashes = False  # Its redirects would leave a proxy's path prefix.
     # The middleware that is added last sees a request first.
     app.add_middleware(addresses.WithoutEmptyFields)

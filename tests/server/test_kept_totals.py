@@ -117,12 +117,12 @@ def test_a_later_request_reads_only_the_blames_and_accounts_that_changed(fleet, 
     assert read[3:] == [0, 1]
 
 
-def test_a_tally_is_made_anew_after_an_error_a_step_of_the_clock_or_a_day(monkeypatch):
+def test_a_tally_is_made_anew_after_an_error_a_clock_step_or_a_day_and_if_it_is_large(monkeypatch):
     clocks = {"time": 1e9, "monotonic": 5.0}
     monkeypatch.setattr(
         kept, "time", SimpleNamespace(**{n: partial(clocks.get, n) for n in clocks})
     )
-    tally = Kept(itertools.count().__next__)
+    tally = Kept(map(str, itertools.count()).__next__)
 
     def borrowed(wall=0, monotonic=0):
         clocks["time"] += wall
@@ -131,7 +131,9 @@ def test_a_tally_is_made_anew_after_an_error_a_step_of_the_clock_or_a_day(monkey
             return lent
 
     # A row may be committed a minute after it was stamped.
-    assert [borrowed(), borrowed(9, 9), borrowed(9, 9)] == [(0, 1e9 - n) for n in (60, 60, 51)]
+    assert [borrowed(), borrowed(9, 9), borrowed(9, 9)] == [("0", 1e9 - n) for n in (60, 60, 51)]
     with pytest.raises(OSError), tally.borrow():
         raise OSError
-    assert [borrowed()[0], borrowed(-3600)[0], borrowed(9e4, 9e4)[0]] == [1, 2, 3]
+    assert [borrowed()[0], borrowed(-3600)[0], borrowed(9e4, 9e4)[0]] == ["1", "2", "3"]
+    monkeypatch.setattr(kept, "_MOST_ROWS", 0)
+    assert [borrowed()[0], borrowed()[0]] == ["3", "4"]

@@ -31,12 +31,12 @@ def _find_goodput(request: Request, db: Db, job: FoundJob) -> summary.Goodput:
 FoundGoodput = Annotated[summary.Goodput, Depends(_find_goodput)]
 
 
-def kept_fleet(request: Request, db: Connection, simulated: bool) -> fleet.Fleet:
-    """Return the hours of the default period, from the ledger that the server keeps."""
-    kept: Kept[fleet.Ledger] = request.app.state.ledgers[simulated]
+def last_days(request: Request, db: Connection, days: int, simulated: bool) -> fleet.Fleet:
+    """Return the hours of the last `days`, from the ledger that the server keeps."""
+    kept: Kept[fleet.Ledger] = request.app.state.ledgers[simulated](days)
     with kept.borrow() as (ledger, changed_since):
         now = time.time()
-        return ledger.between(db, now - DEFAULT_DAYS * 86400, now, changed_since)
+        return ledger.between(db, now - days * 86400, now, changed_since)
 
 
 def _find_fleet(
@@ -48,7 +48,7 @@ def _find_fleet(
 ) -> fleet.Fleet:
     """Return the hours of the period in the query, or raise 422."""
     if since is None and until is None:
-        return kept_fleet(request, db, simulated)
+        return last_days(request, db, DEFAULT_DAYS, simulated)
     end = time.time() if until is None else until
     start = end - DEFAULT_DAYS * 86400 if since is None else since
     if start >= end:

@@ -7,14 +7,12 @@ from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
-from sqlalchemy import Connection
 
 from rankpulse.api.common import NO_NUL, Cursor, Db, Limit, errors, json_reply, replies
 from rankpulse.store import blame, hosts
 from rankpulse.store.kept import Kept
 
 router = APIRouter(prefix="/api/v1", tags=["incidents"])
-_DEFAULT_DAYS = 30
 HostName = Annotated[str, Path(max_length=300, pattern=NO_NUL)]
 Cluster = Annotated[
     str, Query(max_length=300, pattern=NO_NUL, description="Slurm's `ClusterName`. Default: all.")
@@ -40,25 +38,20 @@ class Hosts(msgspec.Struct):
     counted_since: float | None
 
 
-def _kept_culprits(request: Request, db: Connection) -> hosts.Culprits:
-    """Return the culprits of the default period, from the counts that the server keeps."""
-    kept: Kept[hosts.HostCounts] = request.app.state.host_counts
-    with kept.borrow() as (counts, changed_since):
-        return counts.culprits(db, time.time() - _DEFAULT_DAYS * 86400, changed_since)
-
-
 def _find_hosts(
     request: Request,
     db: Db,
-    days: Annotated[int, Query(ge=1, le=3650)] = _DEFAULT_DAYS,
+    days: Annotated[int, Query(ge=1, le=3650)] = 30,
     min_jobs: Annotated[int, Query(ge=1, le=1000)] = 2,
     cluster: Cluster = "",
     cursor: Cursor = None,
     limit: Limit = 200,
 ) -> Hosts:
     """Return the page of culprit hosts that the query asks for."""
-    since = time.time() - days * 86400
-    culprits = _kept_culprits(request, db) if days == _DEFAULT_DAYS else hosts.culprits(db, since)
+    kept: Kept[hosts.HostCounts] = request.app.state.host_counts(days)
+    with kept.borrow() as (counts, changed_since):
+        since = time.time() - days * 86400
+        culprits = counts.culprits(db, since, changed_since)
     found = [host for host in culprits.hosts if cluster in ("", host.cluster)]
     lists = hosts.exclusions(found, min_jobs)
     end = (cursor or 0) + limit

@@ -98,6 +98,9 @@ class Ledger:
         self._entries: dict[int, _Entry] = {}
         self._sums: dict[_Key, _Sum] = defaultdict(_Sum)
 
+    def __len__(self) -> int:
+        return len(self._blames) + sum(len(each.shares) for each in self._entries.values())
+
     def between(
         self, connection: Connection, since: float, until: float, changed_since: float
     ) -> Fleet:

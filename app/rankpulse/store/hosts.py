@@ -57,6 +57,9 @@ class HostCounts:
         self._cleared: dict[tuple[str, str], float] = {}  # By name and cluster.
         self._by_name: dict[str, list[Host]] = {}  # Clusters can have hosts of one name.
 
+    def __len__(self) -> int:
+        return len(self._blames)
+
     def culprits(self, connection: Connection, since: float, changed_since: float) -> Culprits:
         """Return the hosts that incidents have blamed since a time.
 

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Generic, TypeVar
 
-Tally = TypeVar("Tally")
+Tally = TypeVar("Tally", bound=Sized)  # Its length is the number of rows that it holds.
 
 # A row is stamped up to this many seconds before it is committed, by any replica's clock.
 _LONGEST_COMMIT = 60.0
 _CLOCK_STEP = 5.0  # Seconds. Once the clock has moved by more, stamps say nothing of order.
+_MOST_ROWS = 250_000  # A larger tally is not kept.
 _LIFETIME = 86400.0  # Seconds, which bounds how long a change can be missed after all.
 
 
@@ -42,4 +44,10 @@ class Kept(Generic[Tally]):
             if tally is None or has_stepped or now - self._made_at > _LIFETIME:
                 tally, self._made_at, self._used_at = self._make(), now, now
             yield tally, self._used_at - _LONGEST_COMMIT
-            self._tally, self._used_at, self._clock_offset = tally, now, offset
+            if len(tally) <= _MOST_ROWS:
+                self._tally, self._used_at, self._clock_offset = tally, now, offset
+
+
+def by_period(make: Callable[[], Tally]) -> Callable[[int], Kept[Tally]]:
+    """Return a function from a number of days to their tally. It keeps the two last asked for."""
+    return lru_cache(maxsize=2)(lambda days: Kept(make))

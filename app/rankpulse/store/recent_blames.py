@@ -96,6 +96,9 @@ class RecentBlames:
         self._by_incident: dict[int, tuple[Blame, ...]] = {}
         self._alike = Index("job_name", "reason")
 
+    def __len__(self) -> int:
+        return self._count
+
     def at_fault(self, incident_id: int) -> set[str]:
         """Return the hosts that may have caused an incident, even if they have been repaired."""
         return {each.host for each in self._by_incident.get(incident_id, ()) if each.counts}

@@ -11,7 +11,7 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse
 
 from rankpulse.api.common import Db
-from rankpulse.api.goodput import DEFAULT_DAYS, FoundGoodput, kept_fleet
+from rankpulse.api.goodput import DEFAULT_DAYS, FoundGoodput, last_days
 from rankpulse.goodput import fleet
 from rankpulse.web import periods
 from rankpulse.web.rendering import render
@@ -39,9 +39,8 @@ def fleet_page(
     since = since or until - days * periods.DAY
     if since >= until:
         raise HTTPException(422, "the period's first day comes after its last")
-    is_default = days == DEFAULT_DAYS and not (first or last)
     afresh = partial(fleet.between, db, since, until)
-    hours = partial(kept_fleet, request, db) if is_default else afresh
+    hours = afresh if first or last else partial(last_days, request, db, days)
     found = hours(simulated=False)
     if not found.used and (demo := hours(simulated=True)).used:
         found = demo
