@@ -221,3 +221,41 @@ def test_only_fresh_news_waits_for_other_hosts(local_database, monkeypatch, ago,
     )
 
     assert (watch.checked_at != checked_at) == is_checked
+
+
+def test_a_death_is_named_by_the_first_check_that_its_news_brings(local_database):
+    stage, _ = slowed(local_database)
+    stage.report([{"exit": {"signal": "SIGBUS"}}, {}])
+
+    stage.wait(monitor._NEWS_PAUSE)
+
+    assert stage.incidents()[0].culprits == [0]
+
+
+@pytest.mark.parametrize(("end", "pause"), [({"signal": "SIGBUS"}, 0), ({"code": 0}, 2)])
+def test_a_death_that_was_too_new_for_a_verdict_is_checked_again_at_once(
+    local_database, end, pause
+):
+    stage, watch = slowed(local_database)
+    stage.report([{"exit": end}, {}])
+
+    stage.wait(0.1)
+
+    watch.cost = 0.5
+    assert (stage.incidents(), watch.check_pause(30)) == ([], pause)
+
+
+def test_only_the_first_news_after_a_calm_waits_for_nothing_but_the_budget(
+    local_database, monkeypatch
+):
+    _, watch = slowed(local_database)
+    monkeypatch.setattr(watch, "check_pause", lambda *_, **__: 1000)
+    watcher = monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag())
+    monkeypatch.setattr(monitor, "_ROUTINE_SECONDS", math.inf)
+
+    def waits_after(known_amiss_at):
+        watch.due, watch.amiss_at = 0, known_amiss_at
+        watcher._round({1: watch}, large=False)
+        return watch.due_if_amiss > time.monotonic() + 500
+
+    assert [waits_after(0), waits_after(7)] == [False, True]

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from rankpulse.alerts.destination import Destination
+from rankpulse.diagnosis.rules import crash
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.ingest.listening import Listening
 from rankpulse.monitor import pacing
@@ -33,7 +34,9 @@ _MOST_LAG = 30  # Seconds. With a check this late, the server is not doing its j
 _STUCK_SECONDS = 60  # With no round for this long, the monitor is not working.
 _ROUTINE_SECONDS = 0.25  # How long a round may go on checking worlds in which nothing seems amiss.
 _AMISS_SECONDS = 3.0  # How long a report of a rank that stands still makes its world urgent.
-_NEWS_PAUSE = 0.3  # From the news of a stop or a death to a check, for other hosts' news to come.
+# From the news of a stop or a death to a check, for other hosts' news to come. A check that came
+# sooner could not name a death.
+_NEWS_PAUSE = crash.SETTLE + 0.02
 _RETRY_SECONDS = 10  # Before a world whose diagnosis raised an error is tried again.
 _DEFAULT_RETENTION = Retention()
 
@@ -201,7 +204,8 @@ class Monitor:
         shares: pacing.Shares,
     ) -> None:
         """Check one world and set when it is next due, so that a costly one starves no other."""
-        began, cost_before, watch.amiss_at = time.monotonic(), watch.cost, world.amiss_at
+        began, cost_before = time.monotonic(), watch.cost
+        had_news, watch.amiss_at = world.amiss_at != watch.amiss_at, world.amiss_at
         with self._context.database.reading() as connection:
             if (row := worlds.get(connection, world.id)) is None:
                 return
@@ -218,7 +222,9 @@ class Monitor:
             least, interval = pacing.budget_pause(watch.cost, cost_before), row.report_interval
             least = max(least, time.monotonic() - began)  # It is not late while it is checked.
             watch.due = began + max(least, watch.check_pause(interval))
-            watch.due_if_amiss = began + max(least, watch.check_pause(interval, is_amiss=True))
+            # The first news after a calm may be of a death, so it waits only for the budget.
+            if_amiss = watch.check_pause(interval, is_amiss=True) if had_news else 0
+            watch.due_if_amiss = began + max(least, if_amiss)
 
 
 def _read_ahead(ours: dict[int, worlds.Watched], watches: dict[int, Watch]) -> None:

@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 from sqlalchemy import Connection
 
 from rankpulse.alerts.destination import Destination
+from rankpulse.diagnosis.deaths.order import exit_of
 from rankpulse.diagnosis.engine import diagnose
 from rankpulse.diagnosis.result import Diagnosis
+from rankpulse.diagnosis.rules import crash
 from rankpulse.diagnosis.settings import Settings
 from rankpulse.diagnosis.snapshot import RETURN_SECONDS, Rank, World
 from rankpulse.diagnosis.verdict import Verdict
@@ -70,6 +72,7 @@ class Watch:
         # The monotonic time of its next check, and the same if a rank stops or ends meanwhile.
         self.due = self.due_if_amiss = time.monotonic()
         self._has_a_culprit, self._rank_count = False, 0
+        self._has_a_new_death = False  # It was too new for a verdict at the last check.
         self.is_unexplained = True  # Whether something looks wrong, and has no culprit yet.
         # When its report interval last changed. A 429 just before the first check must count.
         self._paced_at = time.time() - 10
@@ -143,6 +146,8 @@ class Watch:
             lacks_ranks and not is_filling
         )
         self._has_a_culprit = bool(found.failure and found.failure.culprits)
+        just_ended = (rank for rank in found.world.ended if now - rank.seen_at < crash.SETTLE)
+        self._has_a_new_death = not found.failure and any(exit_of(r).code != 0 for r in just_ended)
         self.is_unexplained = is_amiss and not self._has_a_culprit
         failure = next((each for each in touched if each.is_failure and not each.resolved_at), None)
         quiet = (r for r in world.ranks.values() if world.heard_at - r.seen_at > settings.silence)
@@ -177,6 +182,8 @@ class Watch:
         A world in trouble is checked as often as one that is not slowed, so that a recovery is
         seen before anything acts on its verdict.
         """
+        if self._has_a_new_death:
+            return 0
         is_unexplained = self.is_unexplained or (is_amiss and not self._has_a_culprit)
         pace = 1 if is_amiss or self.is_in_trouble else interval
         return pacing.check_pause(self.cost, pace, is_unexplained)

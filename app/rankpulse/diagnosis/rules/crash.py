@@ -15,12 +15,12 @@ from rankpulse.diagnosis.verdict import Evidence, Verdict
 from rankpulse.diagnosis.waits.graph import Waits
 
 # Seconds to wait for the reports of an earlier death on another host, or of a job-wide kill.
-_SETTLE = 0.4
+SETTLE = 0.4
 
 
 def find(world: World, waits: Waits, deaths: Deaths, now: float) -> Verdict | None:
     """Return a verdict on the first death, once reports of an earlier one have had time to come."""
-    first, settle = deaths.first_causes, _SETTLE
+    first, settle = deaths.first_causes, SETTLE
     if not first:
         first, settle = deaths.terminated_alone, TOGETHER
     if not first or now - first[0].seen_at < settle:
