@@ -3,6 +3,7 @@
 import pytest
 
 from rankpulse.alerts.destination import Destination
+from rankpulse.api import aborts
 from rankpulse.api.check_ins import _abort
 from rankpulse.store import hosts, incidents
 from tests.support.stage import Stage
@@ -81,11 +82,11 @@ def test_a_kill_keeps_the_picture_of_the_chain(stage):
 
 
 @pytest.mark.parametrize(("worked_ago", "is_ended"), [(0, False), (None, True)])
-def test_abort_on_spares_a_rank_that_works(stage, worked_ago, is_ended):
+def test_abort_on_spares_a_rank_that_works(stage, monkeypatch, worked_ago, is_ended):
     frozen_stall(stage, "gil", worked_ago=worked_ago)
-    stage.wait(4)
+    monkeypatch.setattr(aborts, "_is_confirmed", lambda *_: True)
 
-    abort = _abort(stage.database, stage.incidents(), ["stall"], stage.now)
+    abort = _abort(stage.database, stage.incidents(), ["stall"], stage.now + 60)
 
     assert bool(abort) == is_ended
 

@@ -28,21 +28,53 @@ def ask(stage, kinds, **more):
 def stall(stage):
     stage.train()
     stage.stall(40)
-    stage.stall(45, since=40)
+    go_on_stalling(stage, 40, 60)
 
 
-def test_no_job_is_ended_on_a_diagnosis_that_is_out_of_date(stage):
-    stage.train()
-    stage.stall(40)
-    stage.now += 5
-    assert ask(stage, ["stall"]).abort is None  # It has not been checked since it opened.
-    stage.stall(50, since=45)
+def go_on_stalling(stage, since, until):
+    for seconds in range(since, until, 4):
+        stage.stall(seconds + 4, since=seconds)
+
+
+def test_no_job_is_ended_on_a_check_that_is_out_of_date(stage):
+    stall(stage)
     stage.now += 31
+
     assert ask(stage, ["stall"]).abort is None
 
-    stage.stall(82, since=81)
+
+def test_after_an_outage_a_job_is_ended_only_once_its_ranks_have_had_time_to_report(stage):
+    stall(stage)
+    stage.now += 120
+    stage.restart()
+    stage.wait(1)
+    assert ask(stage, ["stall"]).abort is None
+    stage.stall(182, since=181)
+    go_on_stalling(stage, 182, 190)
+    assert ask(stage, ["stall"]).abort is None
+
+    go_on_stalling(stage, 190, 202)
 
     assert ask(stage, ["stall"]).abort
+
+
+@pytest.mark.parametrize(
+    ("end", "kind"), [({"signal": "SIGSEGV"}, "crash"), ({"error": "MemoryError"}, "oom")]
+)
+def test_a_death_ends_the_survivors_once_a_later_check_has_confirmed_it(stage, end, kind):
+    stage.train()
+    stage.train()
+    stage.now += 1
+    stage.report([{"exit": end}, {}])
+    stage.wait(1)
+    for _ in range(2):
+        stage.now += 2.5
+        stage.report([{}, {}], only=1)
+    assert ask(stage, [kind]).abort is None
+
+    stage.wait()
+
+    assert ask(stage, [kind]).abort.kind == kind
 
 
 def test_a_job_that_recovers_during_a_check_in_is_not_ended(stage):

@@ -7,7 +7,7 @@ import functools
 import msgspec
 from sqlalchemy import Connection
 
-from rankpulse.diagnosis.snapshot import History
+from rankpulse.diagnosis.snapshot import RETURN_SECONDS, History
 from rankpulse.diagnosis.verdict import GATHERING_SECONDS
 from rankpulse.store import incidents, recovery
 from rankpulse.store.incidents import Incident
@@ -17,7 +17,7 @@ from rankpulse.store.world import ranks, worlds
 
 # More than the 25 steps that a loss scaler is allowed for finding its scale.
 BAD_LOSSES = 30
-_OLDEST_CHECK = 30.0  # Seconds. No job is ended on an older diagnosis.
+_OLDEST_CHECK = 30.0  # Seconds. An older check confirms no failure.
 _RANKS_READ, _RECORDS_READ = 8, 2000
 
 
@@ -29,17 +29,24 @@ def is_due(database: Database, incident: Incident, now: float) -> bool:
         world = worlds.get(connection, incident.world_id)
         if world is None or is_replaced(connection, world, now):
             return False
-        # These are read after the world, so they are at least as new as its last check.
+        # This is read after the world, so it is at least as new as its last check.
         failure = incidents.open_in_world(connection, world.id).get("failure")
     if incident.kind == "nonfinite":
         # With a failure open, the incident would become a second one.
         return not failure and _loss_stays_bad(database, incident.world_id, int(now / 2))
-    # Where diagnosis is late, the job may have recovered without the incident showing it.
-    checked_at = msgspec.json.decode(world.history, type=History).checked_at
-    is_fresh = checked_at >= max(incident.opened_at + GATHERING_SECONDS, now - _OLDEST_CHECK)
     if failure is None or (failure.id, failure.kind) != (incident.id, incident.kind):
         return False
-    return is_fresh and _is_grave(failure)
+    return _is_grave(failure) and _is_confirmed(failure, world, now)
+
+
+def _is_confirmed(failure: Incident, world: worlds.WorldRow, now: float) -> bool:
+    """Whether a recent check has seen recent reports. If not, the job may have recovered unseen."""
+    history = msgspec.json.decode(world.history, type=History)
+    if history.checked_at < max(failure.opened_at + GATHERING_SECONDS, now - _OLDEST_CHECK):
+        return False
+    had_a_break = history.heard_since > (failure.since or failure.opened_at)
+    all_are_back_at = history.heard_since + RETURN_SECONDS + world.report_interval
+    return not had_a_break or history.heard_at >= all_are_back_at
 
 
 def _is_grave(incident: Incident) -> bool:
