@@ -137,3 +137,12 @@ def test_a_tally_is_made_anew_after_an_error_a_clock_step_or_a_day_and_if_it_is_
     assert [borrowed()[0], borrowed(-3600)[0], borrowed(9e4, 9e4)[0]] == ["1", "2", "3"]
     monkeypatch.setattr(kept, "_MOST_ROWS", 0)
     assert [borrowed()[0], borrowed()[0]] == ["3", "4"]
+
+
+def test_the_periods_that_the_page_offers_do_not_push_each_other_out():
+    of = kept.by_period(list)
+    first = [of(days) for days in (7, 1, 30, 90)]
+
+    assert [of(days) for days in (7, 1, 30, 90)] == first
+    assert of(2) not in first
+    assert of(7) not in first

@@ -17,6 +17,7 @@ Tally = TypeVar("Tally", bound=Sized)  # Its length is the number of rows that i
 # A row is stamped up to this many seconds before it is committed, by any replica's clock.
 _LONGEST_COMMIT = 60.0
 _CLOCK_STEP = 5.0  # Seconds. Once the clock has moved by more, stamps say nothing of order.
+_PERIODS = 4  # As many as the page of GPU-hours offers.
 _MOST_ROWS = 250_000  # A larger tally is not kept.
 _LIFETIME = 86400.0  # Seconds, which bounds how long a change can be missed after all.
 
@@ -49,5 +50,5 @@ class Kept(Generic[Tally]):
 
 
 def by_period(make: Callable[[], Tally]) -> Callable[[int], Kept[Tally]]:
-    """Return a function from a number of days to their tally. It keeps the two last asked for."""
-    return lru_cache(maxsize=2)(lambda days: Kept(make))
+    """Return a function from a number of days to their tally. It keeps those last asked for."""
+    return lru_cache(maxsize=_PERIODS)(lambda days: Kept(make))
