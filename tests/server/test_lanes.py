@@ -114,8 +114,9 @@ def test_what_a_verdict_needs_gets_past_a_full_lane(database, ingest):
         send(ingest, alone("a", 4, rank))
     with database.writing() as connection:
         connection.exec_driver_sql("UPDATE worlds SET report_interval = 30")
-    send(ingest, alone("a", 4, 1, 2, {"still": 3, "thread_in": "other"}))
-    send(ingest, alone("a", 4, 3, 2, {"still": 3, "thread_in": "device"}))
+    suspect = send(ingest, alone("a", 4, 1, 2, {"still": 3, "thread_in": "other"}))
+    waiter = send(ingest, alone("a", 4, 3, 2, {"still": 3, "thread_in": "device"}))
+    assert (suspect.stop_interval, waiter.stop_interval) == (1, 30)
     assert ingest.may_hurry("a-2")
 
     with lane_full(ingest, "a-0"):

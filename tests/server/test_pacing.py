@@ -223,7 +223,7 @@ def test_only_fresh_news_waits_for_other_hosts(local_database, monkeypatch, ago,
     assert (watch.checked_at != checked_at) == is_checked
 
 
-def test_a_death_is_named_by_the_first_check_that_its_news_brings(local_database):
+def test_the_pause_after_news_is_long_enough_for_a_death_to_be_named(local_database):
     stage, _ = slowed(local_database)
     stage.report([{"exit": {"signal": "SIGBUS"}}, {}])
 

@@ -269,3 +269,19 @@ def test_healthz_fails_while_diagnosis_is_late_but_the_server_stays_in_service(
 
     assert statuses(client) == [503, 200, 200]
     assert re.fullmatch(r"diagnosis is 5\d s late", client.get("/healthz").json()["error"])
+
+
+def test_a_death_that_was_too_new_for_a_verdict_does_not_wait_for_routine_checks(
+    local_database, monkeypatch
+):
+    stage, checked = Stage(local_database), []
+    stage.report([{"exit": {"signal": "SIGSEGV"}}])
+    stage.wait(0.1)
+    assert stage.incidents() == []
+    monkeypatch.setattr(monitor, "_ROUTINE_SECONDS", 0)
+    monkeypatch.setattr(Watch, "check", lambda self, row, *_: checked.append(row.id))
+    watcher = monitor.Monitor(local_database, Settings(), Listening(0), DiagnosisLag())
+
+    watcher._round(dict(stage._watches), large=False)
+
+    assert checked == [1]

@@ -186,9 +186,8 @@ class Writer:
         intervals = {each.world_id: each.interval for each in stored.controls if each}
         # Take the shortest, or a small world that shares a host with a large one seems silent.
         interval = min(intervals.values(), default=1.0)
-        asks_to_hurry = cadence.stop_interval(interval, False) > 1 and any(
-            map(_IS_SUSPECT, request)
-        )
+        is_slow_in_a_stop = cadence.stop_interval(interval, is_hurried=False) > 1
+        asks_to_hurry = is_slow_in_a_stop and any(map(_IS_SUSPECT, request))
         is_hurried = asks_to_hurry and self._pacer.may_hurry(min(intervals))
         if intervals:
             self._senders.learn(map(_PROCESS, request), Sender(tuple(intervals), is_hurried))

@@ -174,13 +174,13 @@ class Monitor:
                 break
             self._check(ours[number], watches[number], live, shares)
         self._overdue[large] = time.monotonic() - due[0][0] if due else 0.0
+        # News may have come during a long round. Each large world has pauses of its own.
+        was_long = large and time.monotonic() - began > _ROUND_PAUSE
         if large:
             _read_ahead(ours, watches)
         else:
             context.lag.has_backlog = self._overdue[False] > _BACKLOG_SECONDS
         self._round_ended_at[large] = time.monotonic()
-        # News may have come during a long round. Each large world has pauses of its own.
-        was_long = large and time.monotonic() - began > _ROUND_PAUSE
         return 0 if was_long or self._overdue[large] > _BACKLOG_SECONDS else _ROUND_PAUSE
 
     def _slow_down(self, ours: Iterable[worlds.Watched], shares: pacing.Shares) -> list[int]:
@@ -241,6 +241,8 @@ def _read_ahead(ours: dict[int, worlds.Watched], watches: dict[int, Watch]) -> N
 
 def _is_urgent(world: worlds.Watched, watch: Watch, settings: Settings, now: float) -> bool:
     """Whether a world stands still, is in trouble, is quiet or is back: its verdict may change."""
+    if watch.has_a_new_death:
+        return True
     if world.state != "running":
         return world.heard_at > watch.checked_at
     stands_still = world.amiss_at > min(watch.checked_at, now - world.interval - _AMISS_SECONDS)

@@ -72,7 +72,7 @@ class Watch:
         # The monotonic time of its next check, and the same if a rank stops or ends meanwhile.
         self.due = self.due_if_amiss = time.monotonic()
         self._has_a_culprit, self._rank_count = False, 0
-        self._has_a_new_death = False  # It was too new for a verdict at the last check.
+        self.has_a_new_death = False  # It was too new for a verdict at the last check.
         self.is_unexplained = True  # Whether something looks wrong, and has no culprit yet.
         # When its report interval last changed. A 429 just before the first check must count.
         self._paced_at = time.time() - 10
@@ -147,7 +147,7 @@ class Watch:
         )
         self._has_a_culprit = bool(found.failure and found.failure.culprits)
         just_ended = (rank for rank in found.world.ended if now - rank.seen_at < crash.SETTLE)
-        self._has_a_new_death = not found.failure and any(exit_of(r).code != 0 for r in just_ended)
+        self.has_a_new_death = not found.failure and any(not exit_of(r).clean for r in just_ended)
         self.is_unexplained = is_amiss and not self._has_a_culprit
         failure = next((each for each in touched if each.is_failure and not each.resolved_at), None)
         quiet = (r for r in world.ranks.values() if world.heard_at - r.seen_at > settings.silence)
@@ -159,7 +159,7 @@ class Watch:
         self.cost = time.thread_time() - spent
         # The view is drawn after the commit, so that drawing never delays a verdict.
         outcome = found.state, failure and (failure.kind, failure.culprits)
-        awaits_a_verdict = self.is_unexplained or self._has_news(row.id)
+        awaits_a_verdict = self.is_unexplained or self._would_delay_news(row.id)
         is_due = self._drawings.is_due(
             self.check_pause(interval), interval, awaits_a_verdict, self.is_in_trouble
         )
@@ -169,8 +169,8 @@ class Watch:
             self._drawings.note(began, time.thread_time() - spent)
             self._drawn_outcome = outcome
 
-    def _has_news(self, world_id: int) -> bool:
-        """Whether a rank stopped or ended during the check, and a drawing would delay that."""
+    def _would_delay_news(self, world_id: int) -> bool:
+        """Whether a drawing would delay the verdict on a stop or death that came meanwhile."""
         if self._has_a_culprit or not self._drawings.are_costly:
             return False
         with self._context.database.reading() as connection:
@@ -182,7 +182,7 @@ class Watch:
         A world in trouble is checked as often as one that is not slowed, so that a recovery is
         seen before anything acts on its verdict.
         """
-        if self._has_a_new_death:
+        if self.has_a_new_death:
             return 0
         is_unexplained = self.is_unexplained or (is_amiss and not self._has_a_culprit)
         pace = 1 if is_amiss or self.is_in_trouble else interval
