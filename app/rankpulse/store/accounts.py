@@ -139,7 +139,7 @@ def changed(connection: Connection, changed_since: float, old_end: float, end: f
 
 
 def totals(
-    connection: Connection, since: float, until: float, simulated: bool, ids: Set[int] | None
+    connection: Connection, since: float, until: float, simulated: bool, ids: Set[int] | None = None
 ) -> list[Any]:
     """Add up the `device_seconds` between two times, of the accounts with `ids` or of all.
 
@@ -174,7 +174,7 @@ def _device_seconds(since: float, until: float) -> Any:
 
 
 def active(
-    connection: Connection, since: float, until: float, ids: Set[int] | None
+    connection: Connection, since: float, until: float, ids: Set[int] | None = None
 ) -> dict[int, Account]:
     """Return the accounts with `ids`, or all that have a period between two times, by id."""
     chosen = select(periods.c.account_id).where(*_between(since, until)) if ids is None else ids

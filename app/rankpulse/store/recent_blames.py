@@ -82,7 +82,8 @@ class Index:
             changed[key(each)].append(each)
         for name in changed.keys() | map(key, gone):
             changed[name] += [each for each in groups.pop(name, ()) if each not in gone]
-        groups |= (left := {name: group for name, group in changed.items() if group})
+        left = {name: group for name, group in changed.items() if group}
+        groups |= left
         return list(left.values())
 
 
@@ -105,9 +106,8 @@ class RecentBlames:
 
     def update(self, connection: Connection, since: float, changed_since: float) -> Changes:
         """Move on to the period `since` a time. `changed_since` is as from `Kept.borrow`."""
-        gone, added = self._changes(connection, since, changed_since) or self._all(
-            connection, since
-        )
+        few = self._changes(connection, since, changed_since)
+        gone, added = few or self._all(connection, since)
         self._since, self._count = since, self._count + len(added) - len(gone)
         for each in gone:
             self._by_incident.pop(each.incident_id, None)
